@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard proto/ftcluster/*/*.proto)
+NATIVE := $(shell find cuda_ops/csrc tests -type f \
+	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -not -path '*/node_modules/*')
+STUBS_TO ?= proto
+
+.PHONY: install run test test-slow lint format stubs
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(shell find cuda_ops -name CMakeLists.txt) \
+		$(filter cuda_ops/%,$(NATIVE))
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install
+	@PATH="$(CURDIR)/$(BIN):$$PATH" exec examples/quickstart.sh
+
+test: install
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/stubs && mkdir -p build/stubs && $(MAKE) stubs STUBS_TO=build/stubs
+	cd build/stubs && find . -type f | xargs -I{} diff -u ../../proto/{} {}
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+stubs:
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iproto $(PROTOS) \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(STUBS_TO))

@@ -1,0 +1,1 @@
+"""The clients of ftcluster: a Python library and `ftctl`."""

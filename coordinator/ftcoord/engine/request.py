@@ -1,0 +1,58 @@
+"""The one request type that every API is an adapter for, and the updates that answer it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Protocol
+
+from ftcluster.steps import Pick, Sampling
+
+
+class Detokenizer(Protocol):
+    def step(self, token: int) -> str:
+        """The text that a token adds. It is empty while a character is incomplete."""
+
+    def flush(self) -> str:
+        """Whatever was held back, at the end of the output."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request that has been checked, tokenized, and given its defaults."""
+
+    id: str  # for logs; clients choose it, so it need not be unique
+    prompt: Sequence[int]
+    max_new_tokens: int | None = None  # None: up to the context
+    sampling: Sampling = field(default_factory=Sampling)
+    end_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    stop_ids: tuple[tuple[int, ...], ...] = ()  # matched within the output
+    min_new_tokens: int = 0
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    n: int = 1  # outputs: independent samples, or the best n of the beams
+    beam_width: int = 1
+    length_penalty: float = 1.0
+    # Starts the text of one output, given the ids that precede it. None: ids only.
+    detokenizer: Callable[[Sequence[int]], Detokenizer] | None = None
+
+
+class Finish(Enum):
+    END_ID = "end_id"
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass
+class Update:
+    """What is new in one output. Beams arrive whole, best first, when the search ends."""
+
+    index: int
+    picks: list[Pick] = field(default_factory=list)  # an end id or stop ids included
+    text: str = ""  # without an end id or a stop string
+    finish: Finish | None = None
+    matched_stop: str | None = None  # the stop string that ended it
+    score: float | None = None  # of a beam
+    # These two are set in the first update of output 0, which is the request's first.
+    cached_tokens: int = 0
+    prompt_picks: list[Pick] = field(default_factory=list)  # for prompt[1:], if asked for

@@ -1,0 +1,173 @@
+"""The face of the ops. The reference, the CPU kernels and the CUDA kernels all implement it.
+
+Tensors are contiguous and on the back end's device. Indices are int32. The residual stream,
+logits, biases and norm weights are float32; the tensors between them have the working dtype.
+T is the number of tokens in a step, R its rows, and S the positions that it samples.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftcluster.spec import Activation
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix and its bias, in the layout that the back end which packed them likes."""
+
+    data: Tensor
+    outputs: int  # columns of the result: half of the packed rows if gated
+    inputs: int
+    dtype: torch.dtype  # the model's, even if data is int8
+    gated: bool = False
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # if data is int8
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    rms: bool  # RMSNorm, or else LayerNorm
+
+
+class Rotation(NamedTuple):
+    angles: Tensor  # from Ops.angles
+    stride: int  # see ftcluster.spec.Rotary
+
+
+class Paging(NamedTuple):
+    """Where a step's tokens stand in their sequences and in the KV cache."""
+
+    row_starts: Tensor  # [R + 1]: row r holds tokens row_starts[r] to row_starts[r + 1] - 1
+    block_tables: Tensor  # [R, blocks of the longest row], padded with 0
+    positions: Tensor  # [T], consecutive within a row
+    visible: Tensor  # [T]: a token sees the keys before this position, usually its own + 1
+    slots: Tensor  # [T]: block * BLOCK_TOKENS + offset, where the token's K and V go
+
+
+class Draws(NamedTuple):
+    """Sampling settings, one entry for each row of scores."""
+
+    temperature: Tensor  # float32; 0 takes the highest score, and the lowest id among equals
+    top_k: Tensor  # int32; 0 is no limit
+    top_p: Tensor  # float32
+    min_p: Tensor  # float32
+    keys: Tensor  # int32 [S, 2]: 64 random bits
+
+
+class Ops(ABC):
+    name: str  # the kernels in use, such as "avx512"
+    device: torch.device
+
+    @abstractmethod
+    def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of the tensors inside a layer of a model whose weights are `dtype`."""
+
+    @abstractmethod
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        *,
+        gated: bool = False,
+        int8: bool = False,
+    ) -> Matrix:
+        """Copy a host matrix [out, in] of any float dtype to the device, as `dtype` or int8.
+
+        The first half of a gated matrix's rows are the gate's.
+        """
+
+    @abstractmethod
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        """One layer's KV cache, [blocks, 2, kv_heads, BLOCK_TOKENS * head_size].
+
+        The order within the last axis is the back end's own. Slots that a sequence has not
+        written may hold anything, NaN included, and must not touch its results.
+        """
+
+    @abstractmethod
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """Rows of a packed matrix, as float32 [T, inputs], so that a tied head is stored once."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
+    ) -> Tensor:
+        """norm(x) + residual, as `dtype`. x is float32 [T, hidden]."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        dtype: torch.dtype,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        residual_scale: float = 1.0,
+    ) -> Tensor:
+        """activation(x Wᵀ + b) + residual_scale * residual, as `dtype`, summed in float32.
+
+        A gated matrix gives activation(gate) * up. x is float32 or of the working dtype, and
+        may be rounded to the matrix's precision first.
+        """
+
+    @abstractmethod
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """scale * (cos, sin) of position * frequency, as float32 [T, 2, pairs].
+
+        positions is [T, streams]. The pairs are divided evenly, in order, among the streams.
+        """
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        rotation: Rotation | None,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        """Normalise and rotate each head of Q and K, write K and V to the cache, and return Q.
+
+        qkv is [T, (heads + 2 * kv_heads) * head_size], and Q is [T, heads, head_size].
+        The two norms are RMSNorms without bias.
+        """
+
+    @abstractmethod
+    def attend(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        paging: Paging,
+        scale: float,
+        window: int = 0,
+        slopes: Tensor | None = None,
+    ) -> Tensor:
+        """softmax(scale * q·k + slope * (key position - own position)) v, [T, heads * head_size].
+
+        A window of w hides all keys but the token's own and the w - 1 before it.
+        """
+
+    @abstractmethod
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        """[S, vocabulary] to [S]."""
+
+    @abstractmethod
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        """The ids [S, k] of the k highest scores, best first, and the lower id among equals."""
+
+    @abstractmethod
+    def sample(self, scores: Tensor, draws: Draws) -> Tensor:
+        """One id for each row of scores, which may hold -inf. The id is valid even if NaN is there.
+
+        Temperature, top-k, top-p and min-p apply in that order, and each keeps the tokens that
+        tie with its last one. The draw is the highest score / temperature + Gumbel noise, where
+        the noise is a function of the row's key and the token id: see `reference.gumbel_noise`.
+        """

@@ -1,0 +1,1 @@
+"""What every ftcluster program shares: the protocol, its codecs, and its connections."""

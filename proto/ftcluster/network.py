@@ -1,0 +1,110 @@
+"""Addresses, and the options of every gRPC channel and server."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+from typing import NamedTuple
+
+import grpc
+
+from ftcluster.errors import UserError
+from ftcluster.security import Tls
+
+Options = list[tuple[str, int]]
+
+MAX_REQUEST_BYTES = 16 << 20  # from a client, on gRPC and HTTP alike
+MAX_HOP_BYTES = (1 << 31) - 1  # between daemons, and to a client
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        host, _, port = text.strip().rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 65536):
+            raise UserError(f"{text!r} is not an address: write HOST:PORT, as in 127.0.0.1:8100")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+
+def keepalive(timeout_s: float) -> Options:
+    """Make a connection fail once its peer has been silent for about `timeout_s`.
+
+    The documented keepalive_timeout_ms does not bound this: without ping_timeout_ms, a frozen
+    peer whose TCP connection stays up goes unnoticed for a minute.
+    """
+    period_ms, patience_ms = round(timeout_s * 250), round(timeout_s * 1000)
+    return [
+        ("grpc.keepalive_time_ms", period_ms),
+        ("grpc.keepalive_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def channel_options(timeout_s: float = 60) -> Options:
+    return [
+        ("grpc.max_receive_message_length", MAX_HOP_BYTES),
+        ("grpc.enable_http_proxy", 0),  # or even loopback calls would go to $http_proxy
+        ("grpc.use_local_subchannel_pool", 1),  # a new channel owes no backoff to an old one
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        *keepalive(timeout_s),
+    ]
+
+
+def server_options(max_message_bytes: int, timeout_s: float = 60) -> Options:
+    return [
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
+        ("grpc.http2.max_ping_strikes", 0),  # accept callers' keepalive at any rate
+        *keepalive(timeout_s),
+    ]
+
+
+def open_channel(address: Address, tls: Tls | None, timeout_s: float = 60) -> grpc.Channel:
+    options = channel_options(timeout_s)
+    if tls is None:
+        return grpc.insecure_channel(str(address), options)
+    return grpc.secure_channel(str(address), tls.channel_credentials(), options)
+
+
+def listening_socket(address: Address) -> socket.socket:
+    try:
+        return socket.create_server(address, family=address.family, backlog=2048)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (")[0]
+        raise UserError(f"cannot listen on {address}: {cause}; choose another address") from None
+
+
+def bind(server: grpc.Server | grpc.aio.Server, address: Address, tls: Tls | None) -> Address:
+    """Bind a server's port and return its address. Port 0 takes any free one."""
+    listening_socket(address).close()  # gRPC's own error does not say what is wrong
+    try:
+        if tls is None:
+            port = server.add_insecure_port(str(address))
+        else:
+            port = server.add_secure_port(str(address), tls.server_credentials())
+    except RuntimeError:
+        cause = "check that the TLS key belongs to the certificate" if tls else "it is in use"
+        raise UserError(f"cannot listen on {address}: {cause}") from None
+    return address._replace(port=port)

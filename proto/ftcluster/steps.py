@@ -1,0 +1,98 @@
+"""What travels down the pipeline and back. `ftcluster.codec` puts it on the wire."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Activations = NDArray[np.float32]  # the residual stream: [tokens of all rows, hidden]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is chosen. The defaults are greedy decoding."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 64 bits, unsigned
+    repetition_penalty: float = 1.0  # on ids in the prompt or the output
+    presence_penalty: float = 0.0  # on ids in the output
+    frequency_penalty: float = 0.0  # on ids in the output, for each time that they appear
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Opening:
+    """All that the sampler must know of a sequence. It travels with its first sampling row."""
+
+    sequence: int
+    history: array[int]  # the prompt, and any output so far
+    prompt_length: int
+    sampling: Sampling
+    output_index: int = 0
+    end_ids: tuple[int, ...] = ()  # banned until there are min_new_tokens
+    min_new_tokens: int = 0
+    top: int = 0  # how many of the likeliest tokens to report at each position
+    branches: int = 0  # for beam search: report this many continuations, and draw nothing
+
+
+class Row(NamedTuple):
+    """A run of one sequence's positions."""
+
+    sequence: int
+    start: int  # the position of tokens[0]
+    tokens: array[int]
+    blocks: array[int]  # the KV blocks of positions 0 to end - 1
+    samples: int = 0  # how many trailing positions get a Pick
+    span: int = 0  # see PrefixMarks
+    anchor: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass
+class Step:
+    """One unit of work for every stage. A stage removes the rows of stopped sequences."""
+
+    epoch: int
+    number: int  # 0 is the probe that proves a new pipeline; the engine counts from 1
+    rows: list[Row]
+    copies: list[tuple[int, int]] = field(default_factory=list)  # KV blocks: (from, to)
+    openings: list[Opening] = field(default_factory=list)
+    activations: Activations | None = None  # None on the way to the first stage
+
+
+class Candidate(NamedTuple):
+    token: int
+    logprob: float  # the model's own, before temperature and penalties
+
+
+class Pick(NamedTuple):
+    """The token that follows a position: drawn, or, inside the prompt, the prompt's own."""
+
+    token: int
+    logprob: float
+    top: tuple[Candidate, ...] = ()
+    branches: tuple[tuple[Candidate, float], ...] = ()  # each with its logprob after penalties
+
+
+@dataclass
+class StepResult:
+    epoch: int
+    number: int
+    picks: dict[int, list[Pick]]  # by sequence, for the sampling rows that were not dropped
+
+
+@dataclass
+class Stop:
+    epoch: int
+    last_steps: dict[int, int]  # for each ended sequence, the last step that holds it
