@@ -158,6 +158,8 @@ class ReferenceOps(Ops):
         ids = scores.argmax(-1).int()
         for i in draws.temperature.nonzero().flatten().tolist():
             scaled = (scores[i] - scores[i].max()) / draws.temperature[i]
+            if scaled.isnan().any():
+                continue
             ranked = scaled.sort(descending=True).values
             if 0 < (k := int(draws.top_k[i])) < len(ranked):
                 ranked = ranked[ranked >= ranked[k - 1]]

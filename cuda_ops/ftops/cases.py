@@ -1,0 +1,165 @@
+"""The table of cases on which every back end must agree with the reference.
+
+A case is a function that makes seeded inputs and calls the ops through their public face. It
+runs once on the back end and once on the reference, and the two results are compared.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from ftcluster.spec import Activation
+from ftops import scenarios
+from ftops.ops import Ops
+from ftops.reference import ReferenceOps
+from ftops.scenarios import Inputs
+
+_F32, _BF16, _F16 = _DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+# The error allowed in a value, as a share of that value plus the whole result's RMS.
+_TOLERANCES = {_F32: 5e-5, _BF16: 2.5e-2, _F16: 3e-3}
+_INT8_TOLERANCE = 6e-2
+
+
+@dataclass(frozen=True)
+class Case:
+    scenario: Callable[..., Tensor]
+    dtype: torch.dtype  # the model's
+    settings: dict[str, Any]
+    small: bool  # quick enough for a worker's start
+
+    @property
+    def op(self) -> str:
+        return self.scenario.__name__
+
+    @property
+    def name(self) -> str:
+        settings = (f"{key}={value}".replace(" ", "") for key, value in self.settings.items())
+        return "-".join([self.op, str(self.dtype).removeprefix("torch."), *settings])
+
+    def run(self, ops: Ops) -> Tensor:
+        return self.scenario(Inputs(ops, self.dtype), **self.settings).cpu()
+
+    def verify(self, ops: Ops) -> None:
+        """Raise AssertionError unless `ops` gives the reference's result."""
+        actual, expected = self.run(ops), self.run(ReferenceOps())
+        assert actual.shape == expected.shape, f"shape {actual.shape}, not {expected.shape}"
+        if expected.is_floating_point():
+            tolerance = _INT8_TOLERANCE if self.settings.get("int8") else _TOLERANCES[self.dtype]
+            allowed = tolerance * (expected.abs() + expected.square().mean().sqrt())
+            wrong = ~((actual.float() - expected).abs() <= allowed)
+        else:
+            wrong = actual != expected
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            raise AssertionError(
+                f"{int(wrong.sum())} of {wrong.numel()} values differ, the first at {at}: "
+                f"{actual[at].item():.7g}, not {expected[at].item():.7g}"
+            )
+
+
+CASES: list[Case] = []
+
+
+def _add(
+    scenario: Callable[..., Tensor], dtype: torch.dtype = _F32, small: bool = False, **settings: Any
+) -> None:
+    CASES.append(Case(scenario, dtype, settings, small))
+
+
+for dtype in _DTYPES:
+    for int8 in (False, True):
+        _add(scenarios.embed, dtype, True, tokens=5, rows=131, inputs=72, int8=int8)
+        _add(scenarios.embed, dtype, tokens=40, rows=67, inputs=201, int8=int8)
+        _add(scenarios.embed, dtype, tokens=0, rows=8, inputs=8, int8=int8)
+
+        for small, tokens, outputs, inputs in (
+            (True, 1, 72, 136),
+            (False, 0, 16, 16),
+            (False, 1, 1, 8),
+            (False, 2, 67, 33),
+            (False, 5, 130, 201),
+            (False, 8, 64, 64),
+            (False, 16, 192, 960),
+            (False, 37, 97, 130),
+            (False, 131, 200, 2568),
+            (False, 300, 330, 72),
+        ):
+            shape = {"tokens": tokens, "outputs": outputs, "inputs": inputs, "int8": int8}
+            _add(scenarios.linear, dtype, small, **shape)
+            if inputs % 2:
+                _add(scenarios.linear, dtype, **shape, bias=True, activation="silu", gated=True)
+        shape = {"outputs": 88, "inputs": 96, "int8": int8}
+        _add(scenarios.linear, dtype, True, tokens=19, **shape, activation="silu", gated=True)
+        _add(scenarios.linear, dtype, True, tokens=3, **shape, bias=True, residual_scale=1.5)
+        _add(scenarios.linear, dtype, tokens=21, **shape, residual_scale=1.0, float_input=True)
+
+    for activation in get_args(Activation):
+        shape = {"outputs": 72, "inputs": 40, "bias": True, "activation": activation}
+        _add(scenarios.linear, dtype, dtype == _F32, tokens=7, **shape, spread=8.0)
+        _add(scenarios.linear, dtype, tokens=1, **shape, gated=True)
+
+    for rms in (False, True):
+        _add(scenarios.norm, dtype, True, tokens=3, hidden=200, rms=rms, bias=not rms)
+        _add(scenarios.norm, dtype, tokens=70, hidden=960, rms=rms, bias=rms, residual=True)
+        _add(scenarios.norm, dtype, tokens=1, hidden=4099, rms=rms, offset=30.0)
+        _add(scenarios.norm, dtype, tokens=2, hidden=7, rms=rms)
+    _add(scenarios.norm, dtype, tokens=0, hidden=16, rms=True)
+
+    _add(scenarios.rotate_and_store, dtype, True, head_size=32, pairs=16, stride=16)
+    _add(scenarios.rotate_and_store, dtype, True, head_size=64, pairs=16, stride=1, norms=True)
+    _add(scenarios.rotate_and_store, dtype, head_size=80, pairs=10, stride=10)
+    _add(scenarios.rotate_and_store, dtype, head_size=128, pairs=64, stride=32, norms=True)
+    _add(scenarios.rotate_and_store, dtype, head_size=256, pairs=128, stride=128)
+    _add(scenarios.rotate_and_store, dtype, head_size=8, pairs=0, stride=0)
+    _add(scenarios.rotate_and_store, dtype, head_size=16, pairs=8, stride=8, tokens=0)
+
+    # A row is (tokens already in the cache, tokens in this step).
+    mixed = [(0, 19), (33, 1), (14, 4)]
+    _add(scenarios.attend, dtype, True, rows=mixed, heads=4, kv_heads=2, head_size=64)
+    _add(scenarios.attend, dtype, True, rows=[(20, 1), (40, 1)], head_size=128, window=9)
+    for head_size in (8, 16, 20, 32, 80, 96, 128, 256):
+        _add(scenarios.attend, dtype, rows=mixed, head_size=head_size)
+    for heads, kv_heads in ((3, 3), (15, 5), (7, 1), (32, 2)):
+        _add(scenarios.attend, dtype, rows=[(70, 1), (5, 13)], heads=heads, kv_heads=kv_heads)
+    for window in (1, 16, 50, 300):
+        _add(scenarios.attend, dtype, rows=[(0, 70), (601, 1), (250, 21)], window=window)
+    _add(scenarios.attend, dtype, dtype == _F32, rows=mixed, heads=4, alibi=True)
+    _add(scenarios.attend, dtype, rows=[(530, 3)], heads=4, kv_heads=4, alibi=True, window=200)
+    _add(scenarios.attend, dtype, dtype == _F32, rows=[(0, 23), (21, 1)], span=18)
+    _add(scenarios.attend, dtype, rows=[(0, 290)], span=270)
+    _add(scenarios.attend, dtype, rows=[(0, 1), (15, 1), (16, 1), (63, 2), (255, 1), (256, 1)])
+    _add(scenarios.attend, dtype, rows=[(2100, 1), (1000, 40)])
+    _add(scenarios.attend, dtype, rows=[(600, 2)], sharpness=32.0)
+    _add(scenarios.attend, dtype, rows=[(3, 2), (9, 0), (0, 1)])
+    _add(scenarios.attend, dtype, rows=[])
+
+_add(scenarios.angles, small=True, tokens=9, streams=1, pairs=20, scale=1.0)
+_add(scenarios.angles, tokens=70, streams=2, pairs=32, scale=1.2)
+_add(scenarios.angles, tokens=0, streams=1, pairs=4, scale=1.0)
+
+for small, rows, vocabulary in ((True, 6, 1003), (False, 4, 50257), (False, 3, 5), (False, 0, 9)):
+    for scores in ("plain", "ties", "masked"):
+        size = {"rows": rows, "vocabulary": vocabulary, "scores": scores}
+        quick = small and scores != "plain"
+        _add(scenarios.log_sum_exp, small=quick, **size)
+        _add(scenarios.top_k, small=quick, **size, k=5)
+        _add(scenarios.sample, small=quick, **size, temperature=0.0)
+        _add(scenarios.sample, small=quick, **size, temperature=0.8, top_k=40, top_p=0.9)
+        _add(scenarios.sample, **size, temperature=1.0)
+        _add(scenarios.sample, **size, temperature=1.5, top_p=0.6)
+        _add(scenarios.sample, **size, temperature=2.0, min_p=0.05)
+        _add(scenarios.sample, **size, temperature=5.0, top_k=3)
+_add(scenarios.top_k, rows=2, vocabulary=300, scores="masked", k=300)
+_add(scenarios.top_k, rows=2, vocabulary=5000, scores="ties", k=1)
+_add(scenarios.top_k, rows=2, vocabulary=5000, scores="ties", k=128)
+for limit in ({"top_k": 1}, {"top_k": 10**6}, {"top_p": 1e-6}, {"min_p": 1.0}, {"top_k": 900}):
+    _add(scenarios.sample, rows=24, vocabulary=1003, scores="ties", temperature=3.0, **limit)
+_add(scenarios.sample, rows=8, vocabulary=1003, scores="plain", temperature=1e-30, top_p=0.5)
+_add(scenarios.sample, rows=8, vocabulary=1003, scores="plain", temperature=1e6, top_p=0.5)
+_add(scenarios.sample_mixed, small=True, rows=12, vocabulary=97)
+_add(scenarios.sample_mixed, rows=200, vocabulary=301)
+_add(scenarios.sample_broken, small=True, vocabulary=203)

@@ -1,0 +1,215 @@
+"""How the cases in `ftops.cases` call each op. Nothing here knows a back end's layouts."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ftcluster.spec import BLOCK_TOKENS, Activation, blocks_for
+from ftops.ops import Draws, Norm, Ops, Paging, Rotation
+
+Scores = Literal["plain", "ties", "masked"]
+
+
+class Inputs:
+    """Makes the same values for every back end, on its device and in its working dtype."""
+
+    def __init__(self, ops: Ops, dtype: torch.dtype) -> None:
+        self.ops, self.dtype, self.working = ops, dtype, ops.working_dtype(dtype)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def host(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        return self.indices(torch.randint(end, shape, generator=self.generator))
+
+    def indices(self, values: Tensor | Sequence[int]) -> Tensor:
+        return torch.as_tensor(values).to(self.ops.device, torch.int32)
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.host(*shape).to(self.ops.device)
+
+    def activations(self, *shape: int) -> Tensor:
+        return self.host(*shape).to(self.dtype).to(self.ops.device, self.working)
+
+    def scores(self, rows: int, vocabulary: int, kind: Scores) -> Tensor:
+        scores = 3 * self.host(rows, vocabulary)
+        if kind == "ties":
+            scores = scores.round().clamp(max=7)
+        if kind == "masked":
+            scores[:, :-1].masked_fill_(self.host(rows, vocabulary - 1) > -0.5, -torch.inf)
+        return scores.to(self.ops.device)
+
+    def draws(self, settings: Sequence[tuple[float, int, float, float]]) -> Draws:
+        temperature, top_k, top_p, min_p = torch.tensor(settings).view(-1, 4).T.contiguous()
+        keys = torch.randint(-(2**31), 2**31, (len(settings), 2), generator=self.generator)
+        fields = (temperature, top_k.int(), top_p, min_p, keys.int())
+        return Draws(*(field.to(self.ops.device) for field in fields))
+
+
+class Sequences:
+    """Sequences whose blocks lie shuffled in a cache that starts full of NaN."""
+
+    def __init__(
+        self, given: Inputs, lengths: Sequence[int], kv_heads: int, head_size: int
+    ) -> None:
+        self.given = given
+        counts = [blocks_for(length) for length in lengths]
+        self.cache = given.ops.new_cache(sum(counts) + 1, kv_heads, head_size, given.dtype)
+        self.cache.fill_(torch.nan)
+        blocks = torch.randperm(sum(counts), generator=given.generator) + 1
+        self.tables = torch.zeros(len(counts), max(counts, default=1), dtype=torch.int64)
+        for table, own in zip(self.tables, blocks.split(counts), strict=True):
+            table[: len(own)] = own
+
+    def paging(self, rows: Sequence[tuple[int, int]], span: int = 0) -> Paging:
+        """A step that holds, for each sequence, (first position, token count)."""
+        pairs = [(row, at + i) for row, (at, count) in enumerate(rows) for i in range(count)]
+        row_of, positions = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T.contiguous()
+        blocks = self.tables[row_of, positions // BLOCK_TOKENS]
+        return Paging(
+            row_starts=self.given.indices([0, *accumulate(count for _, count in rows)]),
+            block_tables=self.given.indices(self.tables),
+            positions=self.given.indices(positions),
+            visible=self.given.indices((positions + 1).clamp(min=span)),
+            slots=self.given.indices(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS),
+        )
+
+
+def embed(given: Inputs, tokens: int, rows: int, inputs: int, int8: bool) -> Tensor:
+    table = given.ops.pack(given.host(rows, inputs), None, given.dtype, int8=int8)
+    return given.ops.embed(table, given.integers(rows, tokens))
+
+
+def norm(
+    given: Inputs,
+    tokens: int,
+    hidden: int,
+    rms: bool,
+    bias: bool = False,
+    residual: bool = False,
+    offset: float = 0.5,
+) -> Tensor:
+    settings = Norm(given.floats(hidden), given.floats(hidden) if bias else None, 1e-2, rms)
+    x = given.floats(tokens, hidden) + offset
+    if residual:
+        return given.ops.norm(x, settings, torch.float32, given.floats(tokens, hidden))
+    return given.ops.norm(x, settings, given.working)
+
+
+def linear(
+    given: Inputs,
+    tokens: int,
+    outputs: int,
+    inputs: int,
+    int8: bool = False,
+    bias: bool = False,
+    activation: Activation | None = None,
+    gated: bool = False,
+    residual_scale: float | None = None,
+    float_input: bool = False,
+    spread: float = 1.0,
+) -> Tensor:
+    ops, rows = given.ops, 2 * outputs if gated else outputs
+    weight = given.host(rows, inputs) * spread / inputs**0.5
+    offsets = given.host(rows) if bias else None
+    matrix = ops.pack(weight, offsets, given.dtype, gated=gated, int8=int8)
+    x = given.floats(tokens, inputs) if float_input else given.activations(tokens, inputs)
+    if residual_scale is None:
+        return ops.linear(x, matrix, given.working, activation)
+    residual = given.floats(tokens, outputs)
+    return ops.linear(x, matrix, torch.float32, activation, residual, residual_scale)
+
+
+def angles(given: Inputs, tokens: int, streams: int, pairs: int, scale: float) -> Tensor:
+    frequencies = (1e4 ** -torch.linspace(0, 1, pairs)).to(given.ops.device)
+    return given.ops.angles(given.integers(100_000, tokens, streams), frequencies, scale)
+
+
+def rotate_and_store(
+    given: Inputs, head_size: int, pairs: int, stride: int, norms: bool = False, tokens: int = 21
+) -> Tensor:
+    """Q, and beside it what attention makes of the K and V that were stored."""
+    ops, heads, kv_heads = given.ops, 4, 2
+    sequences = Sequences(given, [tokens], kv_heads, head_size)
+    paging = sequences.paging([(0, tokens)])
+    turns = given.floats(tokens, pairs)
+    rotation = Rotation(torch.stack([turns.cos(), turns.sin()], 1), stride) if pairs else None
+    query_norm, key_norm = (
+        Norm(1 + given.floats(head_size) / 4, None, 0.1, True) if norms else None for _ in range(2)
+    )
+    qkv = given.activations(tokens, (heads + 2 * kv_heads) * head_size)
+    query = ops.rotate_and_store(qkv, sequences.cache, paging.slots, rotation, query_norm, key_norm)
+    attended = ops.attend(query, sequences.cache, paging, head_size**-0.5)
+    return torch.cat([query.flatten(1), attended], 1)
+
+
+def attend(
+    given: Inputs,
+    rows: Sequence[tuple[int, int]],
+    heads: int = 2,
+    kv_heads: int = 1,
+    head_size: int = 32,
+    window: int = 0,
+    alibi: bool = False,
+    span: int = 0,
+    sharpness: float = 1.0,
+) -> Tensor:
+    ops, lengths = given.ops, [past + count for past, count in rows]
+    sequences = Sequences(given, lengths, kv_heads, head_size)
+    slots = sequences.paging([(0, length) for length in lengths]).slots
+    qkv = given.activations(len(slots), (heads + 2 * kv_heads) * head_size)
+    ops.rotate_and_store(qkv, sequences.cache, slots, None)
+
+    paging = sequences.paging(rows, span)
+    query = given.activations(len(paging.positions), heads, head_size)
+    slopes = (0.5 ** torch.arange(2.0, 2 + 2 * heads, 2)).to(ops.device) if alibi else None
+    return ops.attend(query, sequences.cache, paging, sharpness / head_size**0.5, window, slopes)
+
+
+def log_sum_exp(given: Inputs, rows: int, vocabulary: int, scores: Scores) -> Tensor:
+    shift = 100  # exp overflows here, unless the highest score is taken out first
+    return given.ops.log_sum_exp(given.scores(rows, vocabulary, scores) + shift) - shift
+
+
+def top_k(given: Inputs, rows: int, vocabulary: int, scores: Scores, k: int) -> Tensor:
+    return given.ops.top_k(given.scores(rows, vocabulary, scores), k)
+
+
+def sample(
+    given: Inputs,
+    rows: int,
+    vocabulary: int,
+    scores: Scores,
+    temperature: float,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Tensor:
+    draws = given.draws([(temperature, top_k, top_p, min_p)] * rows)
+    return given.ops.sample(given.scores(rows, vocabulary, scores), draws)
+
+
+def sample_mixed(given: Inputs, rows: int, vocabulary: int) -> Tensor:
+    """Each row has settings of its own."""
+    settings = [
+        (1.5 * (i % 4), 6 * (i % 3), (1.0, 0.3, 0.55, 0.8, 0.95)[i % 5], 0.1 * (i % 7 // 4))
+        for i in range(rows)
+    ]
+    return given.ops.sample(given.scores(rows, vocabulary, "plain"), given.draws(settings))
+
+
+def sample_broken(given: Inputs, vocabulary: int) -> Tensor:
+    """Whether the ids are valid, on rows in which some or all scores are not finite."""
+    settings = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (1.0, 5, 0.9, 0.1), (1.0, 0, 0.5, 0.0)]
+    ids = []
+    for value in (torch.nan, torch.inf, -torch.inf):
+        for every in (1, 7):
+            scores = given.scores(len(settings), vocabulary, "plain")
+            scores[:, ::every] = value
+            ids.append(given.ops.sample(scores, given.draws(settings)))
+            ids.append(given.ops.top_k(scores, 3).flatten())
+    return (torch.cat(ids) >= 0) & (torch.cat(ids) < vocabulary)
