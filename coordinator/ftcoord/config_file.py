@@ -62,7 +62,7 @@ class _Draft:
             content = path.read_bytes()  # as bytes, so that PyYAML heeds a byte-order mark
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}") from None
-        values = self._parse(content, (), f"{path}, line {{}}", str(path))
+        values = self._parse(content, (), str(path))
         if not isinstance(values, dict):
             raise UserError(f"{path} holds no keys: write one a line, starting with `model: NAME`")
         self.values = values
@@ -78,14 +78,15 @@ class _Draft:
         # Only lists and mappings are YAML, so `[::1]:8000` or a `#` in a path needs no quotes.
         value: object = None if text.lower() in _NOTHING else text
         if re.fullmatch(r"\s*(\[.*]|{.*})\s*", text, re.DOTALL):
-            value = self._parse(text, key, "--set", f"--set {name}")
+            value = self._parse(text, key, "--set")
         self.put(key, value, "--set")
 
     def put(self, key: tuple[str, ...], value: object, origin: str) -> None:
         section = self.values
-        for name in key[:-1]:
+        for depth, name in enumerate(key[:-1], start=1):
             if not isinstance(section.get(name), dict):
                 section[name] = {}
+                self._origins[key[:depth]] = origin
             section = section[name]
         section[key[-1]] = value
         self._origins = {k: v for k, v in self._origins.items() if k[: len(key)] != key}
@@ -109,13 +110,9 @@ class _Draft:
         known = (key[:n] for n in range(len(key), 0, -1) if key[:n] in self._origins)
         raise UserError(f"{self._origins.get(next(known, ()), source)}: {problem}")
 
-    def _parse(self, text: bytes | str, key: Key, origin: str, source: str) -> object:
-        """`origin` has {} where a line's number goes."""
-
+    def _parse(self, text: bytes | str, root_key: Key, source: str) -> object:
         def at(mark: Any) -> str:
-            return (
-                origin.removesuffix("{}") + str(mark.line + 1) if origin.endswith("{}") else origin
-            )
+            return source if root_key else f"{source}, line {mark.line + 1}"
 
         def convert(node: yaml.Node, key: Key) -> object:
             if len(key) > _MAX_DEPTH:
@@ -127,26 +124,30 @@ class _Draft:
             if isinstance(node, yaml.SequenceNode):
                 self._origins |= {(*key, i): at(n.start_mark) for i, n in enumerate(node.value)}
                 return [convert(item, (*key, i)) for i, item in enumerate(node.value)]
+            if key and key[0] in _SECRETS:
+                raise UserError(f"{at(node.start_mark)}: put quotes around {key[0]}")
             section = {}
             for key_node, value_node in node.value:
                 name, place = key_node.value, at(key_node.start_mark)
-                if not isinstance(name, str):
-                    raise UserError(f"{place}: a key must be a name; is a template unfilled?")
+                if not (isinstance(name, str) and re.fullmatch(r"[\w .-]+", name)):
+                    raise UserError(f"{place}: a key must be a name, then a colon and a space")
                 if name in section:
                     raise UserError(f"{place}: {name} is repeated: keep one of the two")
                 self._origins[(*key, name)] = place
                 section[name] = convert(value_node, (*key, name))
             return section
 
-        # The text of PyYAML's errors quotes the line, which may hold a secret.
+        # The C loader accepts tabs as YAML does, and its problems never quote the text.
         try:
-            root = yaml.compose(text, yaml.BaseLoader)
+            root = yaml.compose(text, yaml.CBaseLoader)
         except yaml.MarkedYAMLError as error:
-            problem = re.sub(r" '[^']{3,}'$", "", error.problem or "")
-            raise UserError(f"{at(error.problem_mark)}: not valid YAML: {problem}") from None
+            raise UserError(
+                f"{at(error.problem_mark)}: not valid YAML ({error.problem}): here and just above, "
+                "look for a tab or a non-breaking space, an open quote, or text that needs quotes"
+            ) from None
         except yaml.YAMLError:
             raise UserError(f"{source} is not plain text: save it as UTF-8") from None
-        return root and convert(root, key)
+        return root and convert(root, root_key)
 
 
 def _explain(error: ErrorDetails) -> tuple[Key, str]:
@@ -165,6 +166,10 @@ def _explain(error: ErrorDetails) -> tuple[Key, str]:
             return key, f"{name} is required"
         case "model_type":
             return key, f"{name} must have the keys {', '.join(section.model_fields)}"
+        case "tuple_type":
+            return key, f"{name} must be a list"
+        case "path_type":
+            return key, f"{name} must be a path"
         case "value_error":
             return key, f"{name}: {cause}"
     problem = error["msg"].partition(", unable")[0].partition(" ")[2]

@@ -62,5 +62,5 @@ class _TextFormatter(_Formatter):
         line = "{time} {level:<7} {program}: {message}".format_map(fields)
         if "request_id" in fields:
             line += f" request_id={fields['request_id']}"
-        # Clients and workers choose some of this text. It must not forge a line or steer a terminal.
+        # Clients choose some of this text. It must not forge a line or steer a terminal.
         return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
