@@ -1,0 +1,243 @@
+// out = softmax(scale * q·k + slope * distance) v, with K and V read from the pages of cache.h.
+//
+// query and out are [tokens, heads, head_size]. A task takes some of the queries that share a
+// sequence and a KV head, and passes over their keys in spans, keeping a running softmax. Spans
+// start at fixed positions and a hidden key adds an exact zero, so a query's result does not
+// depend on which others go with it.
+
+#include "cache.h"
+
+namespace ftops {
+namespace {
+
+constexpr int kSpan = 256;
+constexpr int kSpanBlocks = kSpan / kBlockTokens;
+constexpr int kTaskQueries = 8 * kTileRows;
+static_assert(kTileColumns % kBlockTokens == 0 && kSpan % kTileColumns == 0);
+
+// A row's queries for one KV head are numbered by token, and then by head.
+struct Task {
+  int64_t row, kv_head, first, count;
+};
+
+// Key positions from `begin` to `end` - 1.
+struct Range {
+  int begin, end;
+
+  Range Within(int span) const {
+    return {std::clamp(begin - span, 0, kSpan), std::clamp(end - span, 0, kSpan)};
+  }
+};
+
+struct Query {
+  Vec weight_sum;
+  float highest;  // score so far, in powers of two
+  Range seen;
+  int position;
+  float slope;     // in units of q·k
+  int64_t offset;  // in `query` and `out`
+};
+
+Range SeenByAny(const Query* queries, int count) {
+  Range range{std::numeric_limits<int>::max(), 0};
+  for (int i = 0; i < count; ++i) {
+    range = {std::min(range.begin, queries[i].seen.begin),
+             std::max(range.end, queries[i].seen.end)};
+  }
+  return range;
+}
+
+template <class Stored>
+class Attender {
+ public:
+  Attender(const Cache& cache, const Attention& attention, const Task& task, const float* query)
+      : pages_(cache, task.kv_head),
+        table_(attention.block_tables + task.row * attention.table_width),
+        head_size_(cache.head_size),
+        stride_(RoundUp(head_size_, kLanes)),
+        scale_(attention.scale * kLog2E),
+        count_(task.count) {
+    thread_local Scratch<Input> inputs;
+    thread_local Scratch<float> sums;
+    thread_local Scratch<Stored> copies;
+    inputs_ = inputs.Get(count_ * stride_);
+    sums_ = sums.Get(count_ * stride_);
+    copies_ = copies.Get(kSpanBlocks * pages_.size() + kLanes * kDepth);
+    std::fill_n(sums_, count_ * stride_, 0);
+
+    const int group = attention.heads / cache.kv_heads;
+    for (int i = 0; i < count_; ++i) {
+      const int64_t token = attention.row_starts[task.row] + (task.first + i) / group;
+      const int64_t head = task.kv_head * group + (task.first + i) % group;
+      const int position = attention.positions[token];
+      const int begin =
+          attention.window ? std::max<int64_t>(position + 1 - attention.window, 0) : 0;
+      queries_[i] = {.weight_sum = Vec{},
+                     .highest = std::numeric_limits<float>::lowest(),
+                     .seen = {begin, attention.visible[token]},
+                     .position = position,
+                     .slope = attention.slopes ? attention.slopes[head] / attention.scale : 0,
+                     .offset = (token * attention.heads + head) * head_size_};
+      Convert(query + queries_[i].offset, head_size_, inputs_ + i * stride_, stride_);
+    }
+  }
+
+  void Run(float* out) {
+    const Range seen = SeenByAny(queries_, count_);
+    for (int span = seen.begin / kSpan * kSpan; span < seen.end; span += kSpan) {
+      FindPages(span, seen.Within(span));
+      ForEachTile(count_, [&](auto height, int first) { AddSpan<height>(span, first); });
+    }
+    for (int i = 0; i < count_; ++i) {
+      const float scale = 1 / ReduceSum(queries_[i].weight_sum);
+      for (int64_t c = 0; c < head_size_; c += kLanes) {
+        Store(out + queries_[i].offset + c, Load(sums_ + i * stride_ + c) * scale, head_size_ - c);
+      }
+    }
+  }
+
+ private:
+  using Input = Product<Stored>::Input;
+  static constexpr int kDepth = Product<Stored>::kDepth;
+
+  void FindPages(int span, Range keys) {
+    const int first = keys.begin / kBlockTokens, last = (keys.end - 1) / kBlockTokens;
+    const int32_t* blocks = table_ + span / kBlockTokens;
+    // A tile may reach past either end. Any page will do there, because its scores get hidden.
+    for (int b = 0; b < kSpanBlocks; ++b)
+      keys_[b] = pages_.Keys(blocks[std::clamp(b, first, last)]);
+    for (int b = first; b <= last; ++b) {
+      values_[b] = pages_.Values(blocks[b]);
+      // Zero times a NaN in an unwritten slot is no zero, and an odd head size makes the last
+      // vector reach past the page. Such pages are read from a cleaned copy.
+      const int written = keys.end - b * kBlockTokens;
+      if (written >= kBlockTokens && head_size_ == stride_) continue;
+      Stored* copy = copies_ + b * pages_.size();
+      std::copy_n(values_[b], pages_.size(), copy);
+      for (int token = written; token < kBlockTokens; ++token) {
+        for (int64_t c = 0; c < head_size_; ++c) copy[pages_.ValueIndex(token, c)] = {};
+      }
+      values_[b] = copy;
+    }
+  }
+
+  template <int kRows>
+  void AddSpan(int span, int first) {
+    const Range keys = SeenByAny(queries_ + first, kRows).Within(span);
+    if (keys.begin >= keys.end) return;
+    const Range blocks{keys.begin / kBlockTokens * kBlockTokens,
+                       int(RoundUp(keys.end, kBlockTokens))};
+    for (int key = keys.begin / kTileColumns * kTileColumns; key < keys.end; key += kTileColumns) {
+      Score<kRows>(first, key);
+    }
+    for (int r = 0; r < kRows; ++r) Weigh(first + r, span, blocks, scores_[r], weights_[r]);
+    int64_t c = 0;
+    for (; c + kTileColumns <= stride_; c += kTileColumns)
+      Blend<kRows, kTileVecs>(first, blocks, c);
+    for (; c < stride_; c += kLanes) Blend<kRows, 1>(first, blocks, c);
+  }
+
+  // scores = q·k for one tile of keys.
+  template <int kRows>
+  [[gnu::noinline, gnu::flatten]] void Score(int first, int key) {
+    Tile<Stored, kRows> tile{};
+    const Input* inputs = inputs_ + first * stride_;
+    const Stored* const* pages = keys_ + key / kBlockTokens;
+    for (int64_t channel = 0; channel < head_size_; channel += kDepth) {
+      tile.Step(inputs + channel, stride_, [&](int c) {
+        return pages[c / kBlockTokens] + channel * kBlockTokens + c % kBlockTokens * kDepth;
+      });
+    }
+    tile.Each([&](Vec sum, int r, int c) { Store(&scores_[r][key + c], sum); });
+  }
+
+  // weights = 2^(score - highest), and what was summed before is rescaled to the new highest.
+  void Weigh(int index, int span, Range blocks, float* scores, Input* weights) {
+    Query& query = queries_[index];
+    if (query.slope != 0) {
+      for (int key = blocks.begin; key < blocks.end; key += kLanes) {
+        const Vec distance = ToFloats(LaneIndices() + (span + key - query.position));
+        Store(scores + key, Fma(distance, Splat(query.slope), Load(scores + key)));
+      }
+    }
+    const Range seen = query.seen.Within(span);
+    for (int key = blocks.begin; key < seen.begin; ++key) scores[key] = -kInfinity;
+    for (int key = seen.end; key < blocks.end; ++key) scores[key] = -kInfinity;
+
+    Vec top = Splat(-kInfinity);
+    for (int key = blocks.begin; key < blocks.end; key += kLanes)
+      top = Max(Load(scores + key), top);
+    const float highest = std::max(query.highest, ReduceMax(top) * scale_);
+    Vec weight_sum = query.weight_sum;
+    if (highest > query.highest) {
+      const Vec shrink = Exp2(Splat(query.highest - highest));
+      float* sums = sums_ + index * stride_;
+      for (int64_t c = 0; c < stride_; c += kLanes) Store(sums + c, Load(sums + c) * shrink);
+      weight_sum *= shrink;
+    }
+    const Vec scale = Splat(scale_);
+    for (int key = blocks.begin; key < blocks.end; key += kLanes) {
+      const Vec weight = Exp2(Fma(Load(scores + key), scale, Splat(-highest)));
+      weight_sum += weight;
+      Store(weights + key, weight);
+    }
+    query.highest = highest;
+    query.weight_sum = weight_sum;
+  }
+
+  // sums += weights · V, for kVecs vectors of channels.
+  template <int kRows, int kVecs>
+  [[gnu::noinline, gnu::flatten]] void Blend(int first, Range blocks, int64_t channel) {
+    Tile<Stored, kRows, kVecs> tile;
+    const int64_t stride = stride_, head_size = head_size_;
+    float* sums = sums_ + first * stride + channel;
+    tile.Each([&](Vec& sum, int r, int c) { sum = Load(sums + r * stride + c); });
+    for (int key = blocks.begin; key < blocks.end; key += kBlockTokens) {
+      const Stored* page = values_[key / kBlockTokens] + channel * kDepth;
+#pragma GCC unroll 1
+      for (int token = 0; token < kBlockTokens; token += kDepth) {
+        tile.Step(&weights_[0][key + token], kSpan,
+                  [&](int c) { return page + token * head_size + c * kDepth; });
+      }
+    }
+    tile.Each([&](Vec sum, int r, int c) { Store(sums + r * stride + c, sum); });
+  }
+
+  const Pages<Stored> pages_;
+  const int32_t* const table_;
+  const int64_t head_size_, stride_;
+  const float scale_;
+  const int count_;
+
+  Query queries_[kTaskQueries];
+  Input* inputs_;  // [count][stride]
+  float* sums_;    // [count][stride]
+
+  // Of the current span.
+  const Stored *keys_[kSpanBlocks], *values_[kSpanBlocks];
+  Stored* copies_;
+  alignas(64) float scores_[kTileRows][kSpan];
+  alignas(64) Input weights_[kTileRows][kSpan];
+};
+
+}  // namespace
+
+void Attend(Pool& pool, const float* query, const Cache& cache, const Attention& attention,
+            float* out) {
+  std::vector<Task> tasks;
+  for (int64_t row = 0; row < attention.rows; ++row) {
+    const int64_t tokens = attention.row_starts[row + 1] - attention.row_starts[row];
+    const int64_t queries = tokens * (attention.heads / cache.kv_heads);
+    for (int64_t kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
+      for (int64_t first = 0; first < queries; first += kTaskQueries) {
+        tasks.push_back({row, kv_head, first, std::min<int64_t>(kTaskQueries, queries - first)});
+      }
+    }
+  }
+  WithFloatType(cache.dtype, [&]<class Stored>(Stored) {
+    pool.Run(tasks.size(),
+             [&](int64_t i) { Attender<Stored>(cache, attention, tasks[i], query).Run(out); });
+  });
+}
+
+}  // namespace ftops

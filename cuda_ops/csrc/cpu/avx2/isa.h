@@ -1,0 +1,50 @@
+// AVX2 with FMA and F16C: AMD from Zen, Intel from Haswell.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "types.h"
+
+namespace ftops {
+
+inline constexpr int kLanes = 8, kTileRows = 6, kTileVecs = 2;
+
+using Vec = float __attribute__((vector_size(32)));
+using IntVec = int32_t __attribute__((vector_size(32)));
+using BitVec = uint32_t __attribute__((vector_size(32)));
+
+inline void Pause() { _mm_pause(); }
+inline Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+inline void Store128(void* p, __m128i x) { _mm_storeu_si128(static_cast<__m128i*>(p), x); }
+
+inline Vec Load(const Bfloat16* p) { return Vec(BitVec(_mm256_cvtepu16_epi32(Load128(p))) << 16); }
+inline Vec Load(const Half* p) { return _mm256_cvtph_ps(Load128(p)); }
+inline void Store(Bfloat16* p, Vec x) {
+  const auto bits = __m256i(RoundToBfloat16<BitVec>(x));
+  Store128(p, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+}
+inline void Store(Half* p, Vec x) { Store128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+// Multiplies 16-bit pairs, because AVX2's product of bytes saturates.
+template <>
+struct Product<Quantised> {
+  using Input = int16_t;
+  using Sum = IntVec;
+  static constexpr int kDepth = 2;
+
+  static __m256i Columns(const Quantised* p) { return _mm256_cvtepu8_epi16(Load128(p)); }
+  static __m256i Broadcast(const Input* p) {
+    int32_t lane;
+    std::memcpy(&lane, p, sizeof lane);
+    return _mm256_set1_epi32(lane);
+  }
+  static Sum Add(Sum sum, __m256i columns, __m256i input) {
+    return sum + Sum(_mm256_madd_epi16(columns, input));
+  }
+};
+
+}  // namespace ftops

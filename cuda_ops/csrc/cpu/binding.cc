@@ -1,0 +1,217 @@
+// The library's entry points, which ftops/cpu.py calls. Each op checks its arguments and then
+// fills the last one.
+
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/function.h>
+
+#include "arguments.h"
+#include "linux.h"
+
+namespace ftops {
+namespace {
+
+namespace ffi = tvm::ffi;
+
+Matrix ToMatrix(Tensor data, const OptionalTensor& scales, int64_t outputs, int64_t inputs,
+                bool gated) {
+  REQUIRE(outputs > 0 && inputs > 0) << "a matrix must not be empty";
+  Matrix matrix{outputs, inputs, gated};
+  const int64_t columns = matrix.columns(), depth = matrix.depth();
+  matrix.scales = OptionalFloats(scales, "scales", {columns + 2 * depth});
+  matrix.dtype = matrix.scales ? Dtype::kQuantised : FloatDtype(data, "matrix");
+  matrix.data = Bytes(data, "matrix", {columns, depth},
+                      matrix.scales ? DLDataType{kDLInt, 8, 1} : data.dtype());
+  return matrix;
+}
+
+Cache ToCache(Tensor cache) {
+  const int64_t kv_heads = Size(cache, "cache", 2, 4), head_size = cache.size(3) / kBlockTokens;
+  REQUIRE(kv_heads > 0 && head_size > 0 && head_size % 2 == 0)
+      << "the cache must have heads of an even size";
+  void* data = Bytes(cache, "cache", {cache.size(0), 2, kv_heads, kBlockTokens * head_size});
+  return {FloatDtype(cache, "cache"), data, kv_heads, head_size};
+}
+
+Activation ToActivation(const ffi::Optional<ffi::String>& name) {
+  if (!name.has_value()) return Activation::kNone;
+  if (*name == "silu") return Activation::kSilu;
+  if (*name == "gelu") return Activation::kGelu;
+  if (*name == "gelu_tanh") return Activation::kGeluTanh;
+  REQUIRE(*name == "relu") << "there is no activation called " << *name;
+  return Activation::kRelu;
+}
+
+void PackOp(Pool& pool, Tensor weight, bool gated, OptionalTensor scales, Tensor data) {
+  const int64_t parts = gated ? 2 : 1, outputs = Size(weight, "weight", 0, 2) / parts;
+  const int64_t inputs = weight.size(1);
+  Pack(pool, Bytes(weight, "weight", {parts * outputs, inputs}), FloatDtype(weight, "weight"),
+       ToMatrix(data, scales, outputs, inputs, gated));
+}
+
+void EmbedOp(Pool& pool, Tensor data, OptionalTensor scales, int64_t rows, int64_t inputs,
+             Tensor ids, Tensor out) {
+  const int64_t tokens = ids.numel();
+  Embed(pool, ToMatrix(data, scales, rows, inputs, false), Indices(ids, "ids", {tokens}, rows),
+        tokens, Floats(out, "out", {tokens, inputs}));
+}
+
+void NormOp(Pool& pool, Tensor x, Tensor weight, OptionalTensor bias, double eps, bool rms,
+            OptionalTensor residual, Tensor out) {
+  const Rows rows = FloatRows(x, "x");
+  const Norm norm{Floats(weight, "weight", {rows.width}),
+                  OptionalFloats(bias, "bias", {rows.width}), float(eps), rms};
+  Normalise(pool, rows, norm, OptionalFloats(residual, "residual", {rows.count, rows.width}),
+            Floats(out, "out", {rows.count, rows.width}));
+}
+
+void LinearOp(Pool& pool, Tensor x, Tensor data, OptionalTensor scales, int64_t outputs,
+              int64_t inputs, bool gated, OptionalTensor bias,
+              ffi::Optional<ffi::String> activation, OptionalTensor residual, double residual_scale,
+              Tensor out) {
+  const int64_t tokens = Size(x, "x", 0, 2);
+  const Epilogue epilogue{
+      OptionalFloats(bias, "bias", {gated ? 2 * outputs : outputs}), ToActivation(activation),
+      OptionalFloats(residual, "residual", {tokens, outputs}), float(residual_scale)};
+  Linear(pool, {Floats(x, "x", {tokens, inputs}), tokens, inputs},
+         ToMatrix(data, scales, outputs, inputs, gated), epilogue,
+         Floats(out, "out", {tokens, outputs}));
+}
+
+void AnglesOp(Pool& pool, Tensor positions, Tensor frequencies, double scale, Tensor out) {
+  const int64_t tokens = Size(positions, "positions", 0, 2), streams = positions.size(1);
+  const int64_t pairs = frequencies.numel();
+  REQUIRE(streams > 0 && pairs % streams == 0)
+      << pairs << " pairs cannot be divided among " << streams << " streams";
+  Angles(pool, Integers(positions, "positions", {tokens, streams}), tokens, streams,
+         Floats(frequencies, "frequencies", {pairs}), pairs, scale,
+         Floats(out, "out", {tokens, 2, pairs}));
+}
+
+void RotateAndStoreOp(Pool& pool, Tensor qkv, Tensor cache_tensor, Tensor slots,
+                      OptionalTensor angles, int64_t stride, OptionalTensor query_weight,
+                      double query_eps, OptionalTensor key_weight, double key_eps, Tensor out) {
+  const Cache cache = ToCache(cache_tensor);
+  const int64_t tokens = Size(out, "out", 0, 3), heads = out.size(1), size = cache.head_size;
+  const int64_t width = (heads + 2 * cache.kv_heads) * size;
+  const int64_t pairs = angles.has_value() ? Size(*angles, "angles", 2, 3) : 0;
+  REQUIRE(pairs == 0 || (2 * pairs <= size && stride > 0 && pairs % stride == 0))
+      << pairs << " pairs with stride " << stride << " do not fit a head of size " << size;
+  RotateAndStore(
+      pool, {Floats(qkv, "qkv", {tokens, width}), tokens, width}, cache,
+      Indices(slots, "slots", {tokens}, cache_tensor.size(0) * kBlockTokens),
+      {OptionalFloats(angles, "angles", {tokens, 2, pairs}), pairs, stride},
+      {OptionalFloats(query_weight, "query_norm", {size}), nullptr, float(query_eps), true},
+      {OptionalFloats(key_weight, "key_norm", {size}), nullptr, float(key_eps), true},
+      Floats(out, "out", {tokens, heads, size}));
+}
+
+void AttendOp(Pool& pool, Tensor query, Tensor cache_tensor, Tensor row_starts, Tensor tables,
+              Tensor positions, Tensor visible, double scale, int64_t window, OptionalTensor slopes,
+              Tensor out) {
+  const Cache cache = ToCache(cache_tensor);
+  const int64_t tokens = Size(query, "query", 0, 3), heads = query.size(1);
+  const int64_t rows = Size(tables, "block_tables", 0, 2), width = tables.size(1);
+  REQUIRE(heads % cache.kv_heads == 0)
+      << heads << " heads cannot share " << cache.kv_heads << " KV heads";
+  REQUIRE(scale > 0 && window >= 0) << "scale must be positive, and window must not be negative";
+  const Attention attention{
+      .rows = rows,
+      .table_width = width,
+      .heads = heads,
+      .row_starts = Integers(row_starts, "row_starts", {rows + 1}),
+      .block_tables = Indices(tables, "block_tables", {rows, width}, cache_tensor.size(0)),
+      .positions = Indices(positions, "positions", {tokens}, width * kBlockTokens),
+      .visible = Indices(visible, "visible", {tokens}, width * kBlockTokens + 1),
+      .scale = float(scale),
+      .window = window,
+      .slopes = OptionalFloats(slopes, "slopes", {heads})};
+  const std::span starts(attention.row_starts, rows + 1);
+  REQUIRE(starts.front() == 0 && starts.back() == tokens && std::ranges::is_sorted(starts))
+      << "row_starts must rise from 0 to " << tokens;
+  for (int64_t t = 0; t < tokens; ++t) {
+    REQUIRE(attention.visible[t] > attention.positions[t]) << "a token must be visible to itself";
+  }
+  Attend(pool, Floats(query, "query", {tokens, heads, cache.head_size}), cache, attention,
+         Floats(out, "out", {tokens, heads * cache.head_size}));
+}
+
+void LogSumExpOp(Pool& pool, Tensor logits, Tensor out) {
+  const Rows rows = FloatRows(logits, "logits");
+  LogSumExp(pool, rows, Floats(out, "out", {rows.count}));
+}
+
+void TopKOp(Pool& pool, Tensor scores, Tensor out) {
+  const Rows rows = FloatRows(scores, "scores");
+  const int64_t k = Size(out, "out", 1, 2);
+  REQUIRE(0 < k && k <= rows.width) << "k must be from 1 to " << rows.width << ", not " << k;
+  TopK(pool, rows, k, Integers(out, "out", {rows.count, k}));
+}
+
+void SampleOp(Pool& pool, Tensor scores, Tensor temperature, Tensor top_k, Tensor top_p,
+              Tensor min_p, Tensor keys, Tensor out) {
+  const Rows rows = FloatRows(scores, "scores");
+  const int64_t n = rows.count;
+  const Draws draws{Floats(temperature, "temperature", {n}), Integers(top_k, "top_k", {n}),
+                    Floats(top_p, "top_p", {n}), Floats(min_p, "min_p", {n}),
+                    Integers(keys, "keys", {n, 2})};
+  Sample(pool, rows, draws, Integers(out, "out", {n}));
+}
+
+// The ops by name. They share a pool of threads, which ends with the last of them.
+ffi::Map<ffi::String, ffi::Function> Start(int threads, ffi::Array<int> cores) {
+  REQUIRE(threads > 0) << "threads must be at least 1, not " << threads;
+  const auto pool = std::make_shared<Pool>(threads, std::vector<int>(cores.begin(), cores.end()));
+  const auto bind = [&]<class... Args>(void (*op)(Pool&, Args...)) {
+    return ffi::Function::FromTyped([pool, op](Args... args) { op(*pool, args...); });
+  };
+  return {{"pack", bind(PackOp)},     {"embed", bind(EmbedOp)},
+          {"norm", bind(NormOp)},     {"linear", bind(LinearOp)},
+          {"angles", bind(AnglesOp)}, {"rotate_and_store", bind(RotateAndStoreOp)},
+          {"attend", bind(AttendOp)}, {"log_sum_exp", bind(LogSumExpOp)},
+          {"top_k", bind(TopKOp)},    {"sample", bind(SampleOp)}};
+}
+
+ffi::Array<int64_t> PackedShape(int64_t outputs, int64_t inputs, bool gated) {
+  const Matrix matrix{outputs, inputs, gated};
+  return {matrix.columns(), matrix.depth()};
+}
+
+// Bytes that come straight from the system, and go straight back when the tensor is freed.
+ffi::Tensor Allocate(int64_t bytes, bool huge) {
+  struct Pages {
+    void* data;
+    size_t bytes;
+
+    void AllocData(DLTensor* tensor) { tensor->data = data; }
+    void FreeData(DLTensor*) { Unmap(data, bytes); }
+  };
+  const size_t mapped = std::max<int64_t>(bytes, 1);
+  void* data = huge ? MapHugePages(mapped) : MapSmallPages(mapped);
+  if (!data) TVM_FFI_THROW(MemoryError) << "there is no room for " << bytes << " bytes";
+  return ffi::Tensor::FromNDAlloc(Pages{data, mapped}, ffi::Shape{bytes}, {kDLUInt, 8, 1},
+                                  {kDLCPU, 0});
+}
+
+// Those that this CPU can run, best first. CMakeLists.txt has the matching compiler flags.
+ffi::Array<ffi::String> InstructionSets() {
+  ffi::Array<ffi::String> sets;
+#ifdef __x86_64__
+  // Every CPU with AVX-512 BF16 has the F, BW, DQ and VL parts, and every one with AVX2 has F16C.
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+    sets.push_back("avx512");
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back("avx2");
+#endif
+  sets.push_back("portable");
+  return sets;
+}
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(start, Start)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(packed_shape, PackedShape)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, Allocate)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, InstructionSets)
+
+}  // namespace ftops

@@ -1,0 +1,20 @@
+// The calls that only Linux has.
+#pragma once
+
+#include <cstddef>
+
+namespace ftops {
+
+// Does nothing if the core is not this process's to use.
+void PinThisThread(int core);
+
+// Zeroed pages that take up memory only once they are touched. Null if there is no room.
+void* MapSmallPages(size_t bytes);
+
+// The same in huge pages, which spare a pass over the weights most of its TLB misses.
+// Consecutive calls get consecutive addresses, so small matrices share a huge page.
+void* MapHugePages(size_t bytes);
+
+void Unmap(void* pages, size_t bytes);
+
+}  // namespace ftops

@@ -1,0 +1,113 @@
+#include "pool.h"
+
+#include <chrono>
+#include <utility>
+
+#include "isa.h"
+#include "linux.h"
+
+namespace ftops {
+namespace {
+
+// Long enough to bridge the Python between two kernels, since waking a thread takes about as long.
+constexpr std::chrono::microseconds kSpin(200);
+
+template <class Condition, class Relax>
+bool SpinFor(Condition condition, Relax relax) {
+  if (condition()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  while (std::chrono::steady_clock::now() < deadline) {
+    relax();
+    if (condition()) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+template <class Condition>
+void Pool::Sleepers::WaitFor(Condition condition) {
+  std::unique_lock lock(mutex_);
+  ++count_;
+  woken_.wait(lock, condition);
+  --count_;
+}
+
+void Pool::Sleepers::Wake() {
+  if (count_ == 0) return;
+  // Whoever saw the condition fail holds the mutex until it is asleep.
+  mutex_.lock();
+  mutex_.unlock();
+  woken_.notify_all();
+}
+
+Pool::Pool(int threads, std::vector<int> cores) : cores_(std::move(cores)), shares_(threads) {
+  for (int thread = 1; thread < threads; ++thread)
+    helpers_.emplace_back(&Pool::Serve, this, thread);
+}
+
+Pool::~Pool() {
+  stopping_ = true;
+  idle_helpers_.Wake();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void Pool::Run(int64_t tasks, const void* context, Call call) {
+  Pin(0);
+  if (tasks <= 1 || helpers_.empty()) {
+    for (int64_t task = 0; task < tasks; ++task) call(context, task);
+    return;
+  }
+  const std::lock_guard lock(one_job_);
+  context_ = context;
+  call_ = call;
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  const int64_t threads = shares_.size();
+  for (int64_t thread = 0; thread < threads; ++thread) {
+    const uint64_t first = CeilDiv(tasks * thread, threads);
+    const uint64_t end = CeilDiv(tasks * (thread + 1), threads);
+    shares_[thread].range.store(end << 32 | first, std::memory_order_release);
+  }
+  ++jobs_;
+  idle_helpers_.Wake();
+  Work(0);
+  const auto finished = [&] { return unfinished_ == 0; };
+  if (!SpinFor(finished, Pause)) waiting_caller_.WaitFor(finished);
+}
+
+void Pool::Serve(int thread) {
+  Pin(thread);
+  for (uint64_t seen = 0; !stopping_;) {
+    const auto called = [&] { return jobs_ != seen || stopping_; };
+    // An idle helper yields, because any other thread has a better use for its core.
+    if (!SpinFor(called, std::this_thread::yield)) idle_helpers_.WaitFor(called);
+    seen = jobs_;
+    Work(thread);
+  }
+}
+
+// The job is read only after one of its tasks has been claimed, and it cannot end before that
+// task is counted. So a helper that comes late finds nothing to claim, or joins the next job.
+void Pool::Work(int thread) {
+  int64_t done = 0;
+  for (size_t i = 0; i < shares_.size(); ++i) {
+    std::atomic<uint64_t>& share = shares_[(thread + i) % shares_.size()].range;
+    const auto has_task = [](uint64_t range) { return uint32_t(range) < range >> 32; };
+    while (has_task(share.load(std::memory_order_relaxed))) {
+      const uint64_t range = share.fetch_add(1, std::memory_order_acquire);
+      if (!has_task(range)) break;
+      call_(context_, uint32_t(range));
+      ++done;
+    }
+  }
+  if (done > 0 && (unfinished_ -= done) == 0) waiting_caller_.Wake();
+}
+
+void Pool::Pin(int thread) const {
+  thread_local int pinned_to = -1;
+  if (cores_.empty()) return;
+  const int core = cores_[thread % cores_.size()];
+  if (std::exchange(pinned_to, core) != core) PinThisThread(core);
+}
+
+}  // namespace ftops

@@ -1,0 +1,81 @@
+// Splits qkv [tokens, (heads + 2 kv_heads) head_size], normalises each head of Q and K, turns each
+// of its pairs (u, v) into (u cos - v sin, v cos + u sin), and writes K and V to the cache.
+
+#include <cmath>
+
+#include "cache.h"
+
+namespace ftops {
+namespace {
+
+void PrepareHead(const float* head, int64_t head_size, const Norm& norm, const Rotation& rotation,
+                 int64_t token, float* out) {
+  if (norm.weight) {
+    NormaliseRow(head, head_size, norm, nullptr, out);
+  } else {
+    std::copy_n(head, head_size, out);
+  }
+  const float *cos = rotation.angles + token * 2 * rotation.pairs, *sin = cos + rotation.pairs;
+  for (int64_t first = 0; first < rotation.pairs; first += rotation.stride) {
+    float *us = out + 2 * first, *vs = us + rotation.stride;
+    for (int64_t i = 0; i < rotation.stride; ++i) {
+      const float u = us[i], v = vs[i], c = cos[first + i], s = sin[first + i];
+      us[i] = u * c - v * s;
+      vs[i] = v * c + u * s;
+    }
+  }
+}
+
+template <class Stored>
+void StoreHead(const float* key, const float* value, const Cache& cache, int64_t kv_head,
+               int32_t slot) {
+  constexpr int kDepth = Pages<Stored>::kDepth;
+  const Pages<Stored> pages(cache, kv_head);
+  const int64_t size = cache.head_size, padded = RoundUp(size, kLanes);
+  const int block = slot / kBlockTokens, token = slot % kBlockTokens;
+  thread_local Scratch<Stored> scratch;
+  Stored* rounded = scratch.Get(padded);
+
+  Convert(key, size, rounded, padded);
+  for (int64_t c = 0; c < size; c += kDepth) {
+    std::copy_n(rounded + c, kDepth, pages.Keys(block) + pages.KeyIndex(token, c));
+  }
+  Convert(value, size, rounded, padded);
+  for (int64_t c = 0; c < size; ++c) pages.Values(block)[pages.ValueIndex(token, c)] = rounded[c];
+}
+
+}  // namespace
+
+void Angles(Pool& pool, const int32_t* positions, int64_t tokens, int64_t streams,
+            const float* frequencies, int64_t pairs, float scale, float* out) {
+  pool.RunRows(tokens, pairs, [&](int64_t t) {
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const float turn = positions[t * streams + pair / (pairs / streams)] * frequencies[pair];
+      out[2 * t * pairs + pair] = scale * std::cos(turn);
+      out[(2 * t + 1) * pairs + pair] = scale * std::sin(turn);
+    }
+  });
+}
+
+void RotateAndStore(Pool& pool, Rows qkv, const Cache& cache, const int32_t* slots,
+                    const Rotation& rotation, const Norm& query_norm, const Norm& key_norm,
+                    float* query) {
+  const int64_t size = cache.head_size, heads = qkv.width / size - 2 * cache.kv_heads;
+  WithFloatType(cache.dtype, [&]<class Stored>(Stored) {
+    pool.RunRows(qkv.count, qkv.width, [&](int64_t t) {
+      thread_local Scratch<float> scratch;
+      float* key = scratch.Get(size);
+      const float *keys = qkv[t] + heads * size, *values = keys + cache.kv_heads * size;
+      for (int64_t h = 0; h < heads; ++h) {
+        PrepareHead(qkv[t] + h * size, size, query_norm, rotation, t,
+                    query + (t * heads + h) * size);
+      }
+      for (int64_t h = 0; h < cache.kv_heads; ++h) {
+        PrepareHead(keys + h * size, size, key_norm, rotation, t, key);
+        StoreHead<Stored>(key, values + h * size, cache, h, slots[t]);
+      }
+    });
+  });
+}
+
+}  // namespace ftops

@@ -1,0 +1,164 @@
+"""The CPU back end. Its kernels are in csrc/cpu, and docs/kernels.md explains them."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ftcluster.errors import UserError
+from ftcluster.spec import BLOCK_TOKENS, Activation
+from ftops import library
+from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
+
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")
+
+
+def supported_instruction_sets() -> list[str]:
+    """Those that this CPU can run, best first."""
+    return [str(name) for name in library.load("portable").instruction_sets()]
+
+
+def _choose(isa: str | None) -> str:
+    supported = supported_instruction_sets()
+    name = isa or os.environ.get("FT_KERNELS") or supported[0]
+    if name not in supported:
+        problem = "this CPU cannot run" if name in INSTRUCTION_SETS else "there are no"
+        raise UserError(
+            f"{problem} {name!r} kernels: unset FT_KERNELS, or set it to {' or '.join(supported)}"
+        )
+    return name
+
+
+class CpuOps(Ops):
+    """A result's bits depend on the instruction set, but never on the threads or the batch.
+
+    `cores` are cores that this worker has alone. A thread that calls an op is pinned to the first
+    of them from then on, and so are the threads that it goes on to start.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(
+        self, threads: int, cores: Sequence[int] | None = None, isa: str | None = None
+    ) -> None:
+        self.name = _choose(isa)
+        self._library = library.load(self.name)
+        self._kernels = dict(self._library.start(threads, list(cores or ())))
+
+    def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        *,
+        gated: bool = False,
+        int8: bool = False,
+    ) -> Matrix:
+        rows, inputs = weight.shape
+        outputs = rows // 2 if gated else rows
+        columns, depth = self._library.packed_shape(outputs, inputs, gated)
+        data = self._allocate((columns, depth), torch.int8 if int8 else dtype, huge=True)
+        scales = torch.empty(columns + 2 * depth) if int8 else None
+        if weight.dtype not in (torch.bfloat16, torch.float16):
+            weight = weight.float()
+        self._kernels["pack"](weight.contiguous(), gated, scales, data)
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return Matrix(data, outputs, inputs, dtype, gated, bias, scales)
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        # In small pages, so that the cache takes up only as much memory as has been used.
+        return self._allocate((blocks, 2, kv_heads, BLOCK_TOKENS * head_size), dtype, huge=False)
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        out = torch.empty(ids.shape[0], table.inputs)
+        self._kernels["embed"](table.data, table.scales, table.outputs, table.inputs, ids, out)
+        return out
+
+    def norm(
+        self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
+    ) -> Tensor:
+        out = torch.empty_like(x, dtype=dtype)
+        self._kernels["norm"](x, *norm, residual, out)
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        dtype: torch.dtype,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        residual_scale: float = 1.0,
+    ) -> Tensor:
+        out = torch.empty(x.shape[0], matrix.outputs, dtype=dtype)
+        packed = matrix.data, matrix.scales, matrix.outputs, matrix.inputs, matrix.gated
+        self._kernels["linear"](x, *packed, matrix.bias, activation, residual, residual_scale, out)
+        return out
+
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        out = torch.empty(positions.shape[0], 2, frequencies.shape[0])
+        self._kernels["angles"](positions, frequencies, scale, out)
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        rotation: Rotation | None,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        tokens, width = qkv.shape
+        _, _, kv_heads, page = cache.shape
+        head_size = page // BLOCK_TOKENS
+        out = torch.empty(tokens, width // head_size - 2 * kv_heads, head_size)
+        self._kernels["rotate_and_store"](
+            qkv,
+            cache,
+            slots,
+            *(rotation or (None, 0)),
+            *((query_norm.weight, query_norm.eps) if query_norm else (None, 0.0)),
+            *((key_norm.weight, key_norm.eps) if key_norm else (None, 0.0)),
+            out,
+        )
+        return out
+
+    def attend(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        paging: Paging,
+        scale: float,
+        window: int = 0,
+        slopes: Tensor | None = None,
+    ) -> Tensor:
+        tokens, heads, head_size = query.shape
+        out = torch.empty(tokens, heads * head_size)
+        where = paging.row_starts, paging.block_tables, paging.positions, paging.visible
+        self._kernels["attend"](query, cache, *where, scale, window, slopes, out)
+        return out
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        out = torch.empty(logits.shape[0])
+        self._kernels["log_sum_exp"](logits, out)
+        return out
+
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        out = torch.empty(scores.shape[0], min(k, scores.shape[1]), dtype=torch.int32)
+        self._kernels["top_k"](scores, out)
+        return out
+
+    def sample(self, scores: Tensor, draws: Draws) -> Tensor:
+        out = torch.empty(scores.shape[0], dtype=torch.int32)
+        self._kernels["sample"](scores, *draws, out)
+        return out
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, huge: bool) -> Tensor:
+        memory = self._library.allocate(math.prod(shape) * dtype.itemsize, huge)
+        return torch.from_dlpack(memory).view(dtype).view(shape)
