@@ -6,14 +6,18 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ftcluster.spec import blocks_for
 from ftcluster.steps import Activations, Pick, Row
+from ftops.cuda import CudaOps
+from ftops.cuda_device import Gpu
 from ftworker.history import History
-from ftworker.model.batch import make_batch
+from ftworker.model.batch import Batch, index_rows
+from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
-from ftworker.model.sampler import pick
-
-# Logits are large, so a long prompt that is being scored passes the head in pieces.
-_HEAD_ROWS = 256
+from ftworker.model.graphs import Graph, capture_graphs
+from ftworker.model.layer import Reduce
+from ftworker.model.sampler import Sampler, Target
+from ftworker.model.transfers import OnHost, Transfers
 
 
 class Ranks(Protocol):
@@ -57,21 +61,28 @@ class Runner:
         progressed: Callable[[], None] = lambda: None,
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
-        self._ranks, self._progressed = ranks, progressed
-        self.blocks = blocks
-        spec = decoder.spec
-        shape = (blocks, spec.kv_heads // ranks.size, spec.head_size)
-        dtype = getattr(torch, spec.dtype)
-        self._caches = [self._ops.new_cache(*shape, dtype) for _ in decoder.layers]
+        self._progressed, self._rank_count = progressed, ranks.size
+        self._gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
+        self._transfers: Transfers = self._gpu or OnHost()
+        self._graphs: list[Graph] = []
+        # The warm-up makes no collectives, so a rank that fails in it leaves no other waiting.
+        self._ranks: Ranks = Alone()
+        if self._gpu:
+            self.blocks = self._fit(self._gpu, blocks, step_tokens, step_rows, max_context)
+        else:
+            self.blocks = blocks
+            self._allocate(blocks)
+        self._ranks = ranks
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        if self._gpu:
+            self._gpu.select()
         for source, target in copies:
-            for cache in self._caches:
-                cache[target] = cache[source]
+            self._cache[:, target] = self._cache[:, source]
 
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations:
         """Run a stage that is not the last, or a rank that is not the first."""
-        return self._run(rows, activations)[0].cpu().numpy()
+        return self._transfers.download(self._run(rows, activations))[0].numpy()
 
     def sample(
         self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
@@ -79,28 +90,74 @@ class Runner:
         """Run the last stage, and pick after each sampled position, in the order of the rows."""
         head = self._decoder.head
         assert head is not None
-        x, sampled = self._run(rows, activations)
-        targets = [
-            (histories[row.sequence], position + 1)
-            for row in rows
-            for position in range(row.end - row.samples, row.end)
-        ]
-        picks = []
-        for at in range(0, len(targets), _HEAD_ROWS):
-            logits = head.forward(x.index_select(0, sampled[at : at + _HEAD_ROWS]))
-            picks += pick(self._ops, logits, targets[at : at + _HEAD_ROWS])
-            self._progressed()
-        return picks
+        x = self._run(rows, activations)
+        targets, end = [], 0
+        for row in rows:
+            end += len(row.tokens)
+            targets += [
+                Target(end - back, histories[row.sequence], row.end - back + 1)
+                for back in range(row.samples, 0, -1)
+            ]
+        return Sampler(self._ops, head.forward, self._transfers, self._progressed).pick(x, targets)
 
-    def _run(self, rows: list[Row], activations: Activations | None) -> tuple[Tensor, Tensor]:
-        device = self._ops.device
-        batch = make_batch(self._spec, rows, device)
-        if self._decoder.embedding:
-            x = self._decoder.embedding.forward(batch)
-        elif activations is not None:
-            x = torch.tensor(activations, device=device)
+    def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
+        if self._gpu:
+            self._gpu.select()
+        tokens = sum(len(row.tokens) for row in rows)
+        graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
+        if graph:
+            batch = graph.load(rows)
         else:
-            x = torch.empty(len(batch.tokens), self._spec.hidden_size, device=device)
+            batch = Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
+
+        if self._decoder.embedding:
+            x = self._decoder.embedding.forward(batch)[:tokens]
+        elif activations is not None:
+            (x,) = self._transfers.upload(activations)
+        else:
+            x = torch.empty(tokens, self._spec.hidden_size, device=self._ops.device)
         x = self._ranks.broadcast(x)
-        x = self._decoder.forward(x, batch, self._caches, self._ranks.reduce, self._progressed)
-        return x, batch.sampled
+
+        if graph:
+            return graph.replay(x, self._ranks.reduce)
+        return self._layers(x, batch, self._ranks.reduce)
+
+    def _layers(self, x: Tensor, batch: Batch, reduce: Reduce) -> Tensor:
+        return self._decoder.forward(x, batch, self._caches, reduce, self._progressed)
+
+    def _allocate(self, blocks: int) -> None:
+        """One tensor holds all layers, so that copying a block is one operation."""
+        spec, layers = self._spec, len(self._decoder.layers)
+        shape = (layers * blocks, spec.kv_heads // self._rank_count, spec.head_size)
+        cache = self._ops.new_cache(*shape, getattr(torch, spec.dtype))
+        self._cache = cache.unflatten(0, (layers, blocks))
+        self._caches = list(self._cache)
+
+    def _fit(self, gpu: Gpu, wanted: int, tokens: int, rows: int, max_context: int) -> int:
+        """Allocate as many of the wanted blocks as fit, and capture the graphs."""
+        step, histories = largest_step(tokens, rows, max_context)
+
+        def prepare(blocks: int) -> None:
+            self._graphs = []
+            self._allocate(0)
+            gpu.release_memory()  # of an earlier plan, or an attempt that was too large
+            self._allocate(blocks + 1)  # the last is the spare
+            if blocks:
+                self._graphs = capture_graphs(
+                    gpu,
+                    self._spec,
+                    self._layers,
+                    ranks=self._rank_count,
+                    spare=blocks,
+                    step_tokens=tokens,
+                    table_width=blocks_for(max_context),
+                )
+                gpu.release_memory()
+            if self._decoder.head:
+                self.sample(step, None, histories)
+            else:
+                self.forward(step, None)
+
+        gpu.select()
+        block_bytes = len(self._decoder.layers) * self._spec.kv_block_bytes(self._rank_count)
+        return fit_blocks(gpu, wanted, max(block_bytes, 1), self._rank_count, prepare)

@@ -1,4 +1,7 @@
-"""From logits to picks."""
+"""From the residual stream to picks. All work is queued first, and read back at once."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -6,62 +9,117 @@ from torch import Tensor
 
 from ftcluster.steps import Candidate, Pick
 from ftops.ops import Draws, Ops
-from ftworker.history import Edits, History
+from ftworker.history import History
+from ftworker.model.transfers import Transfers
 
-# A history, and the position in it of the token to pick.
-Target = tuple[History, int]
+# Logits are large, so a long prompt that is being scored passes the head in pieces.
+HEAD_ROWS = 256
 
 
-def pick(ops: Ops, logits: Tensor, targets: list[Target]) -> list[Pick]:
-    """Pick one token for each row of logits."""
-    openings = [history.opening for history, _ in targets]
-    edits = [history.edits(position) for history, position in targets]
-    normaliser = ops.log_sum_exp(logits)[:, None]
+class Target(NamedTuple):
+    token: int  # its number among the step's tokens
+    history: History
+    position: int  # in the history, of the token to pick
 
-    def candidates(ids: Tensor) -> list[list[Candidate]]:
-        logprobs = logits.gather(1, ids.long()) - normaliser
-        rows = zip(ids.tolist(), logprobs.tolist(), strict=True)
+
+class Sampler:
+    def __init__(
+        self,
+        ops: Ops,
+        head: Callable[[Tensor], Tensor],
+        transfers: Transfers,
+        progressed: Callable[[], None],
+    ) -> None:
+        self._ops, self._head = ops, head
+        self._transfers, self._progressed = transfers, progressed
+
+    def pick(self, x: Tensor, targets: list[Target]) -> list[Pick]:
+        """Pick the token that follows each target's row of x."""
+        pieces = [targets[at : at + HEAD_ROWS] for at in range(0, len(targets), HEAD_ROWS)]
+        queued: list[Tensor] = []
+        for piece in pieces:
+            queued += self._queue(x, piece)
+            self._progressed()
+        results = iter(self._transfers.download(*queued))
+        return [pick for piece in pieces for pick in _read(piece, results)]
+
+    def _queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
+        """Ids and their logprobs: the picks, then the top and the branches if any row asks."""
+        ops, upload = self._ops, self._transfers.upload
+        (indices,) = upload(np.array([target.token for target in targets], np.int32))
+        logits = self._head(x.index_select(0, indices))
+        normaliser = ops.log_sum_exp(logits)[:, None]
+        edit = self._editor(targets, logits.shape[1])
+
+        def with_logprobs(ids: Tensor) -> list[Tensor]:
+            return [ids, logits.gather(1, ids.long()) - normaliser]
+
+        ids = ops.sample(edit(logits), self._draws(targets))
+        given = [history.given(position) for _, history, position in targets]
+        if any(token is not None for token in given):
+            (own,) = upload(np.array([-1 if token is None else token for token in given], np.int32))
+            ids = torch.where(own < 0, ids, own)
+        results = with_logprobs(ids[:, None])
+
+        top, branches = _widths(targets)
+        if top:
+            results += with_logprobs(ops.top_k(logits, top))
+        if branches:
+            scores = edit(logits - normaliser)  # beam search penalises log-probabilities
+            best = ops.top_k(scores, branches)
+            results += [*with_logprobs(best), scores.gather(1, best.long())]
+        return results
+
+    def _editor(self, targets: list[Target], width: int) -> Callable[[Tensor], Tensor]:
+        """A function that applies each row's penalties, biases and bans to its scores."""
+        edits = [history.edits(position) for _, history, position in targets]
+        flat = [(e.ids + np.int64(row * width), *e[1:]) for row, e in enumerate(edits) if e]
+        if not flat:
+            return lambda scores: scores
+        columns = map(np.concatenate, zip(*flat, strict=True))
+        at, penalties, offsets = self._transfers.upload(*columns)
+
+        def edit(scores: Tensor) -> Tensor:
+            old = scores.take(at)
+            return scores.put(at, torch.where(old > 0, old / penalties, old * penalties) + offsets)
+
+        return edit
+
+    def _draws(self, targets: list[Target]) -> Draws:
+        settings = [target.history.opening.sampling for target in targets]
+        keys = b"".join(history.key(position) for _, history, position in targets)
+        fields = self._transfers.upload(
+            np.array([s.temperature for s in settings], np.float32),
+            np.array([s.top_k for s in settings], np.int32),
+            np.array([s.top_p for s in settings], np.float32),
+            np.array([s.min_p for s in settings], np.float32),
+            np.frombuffer(keys, np.int32).reshape(-1, 2),
+        )
+        return Draws(*fields)
+
+
+def _widths(targets: list[Target]) -> tuple[int, int]:
+    """The most top tokens, and the most branches, that any of the rows reports."""
+    openings = [target.history.opening for target in targets]
+    return max(o.top for o in openings), max(o.branches for o in openings)
+
+
+def _read(targets: list[Target], results: Iterator[Tensor]) -> list[Pick]:
+    """Take the results of one `_queue` from the iterator."""
+
+    def candidates() -> list[list[Candidate]]:
+        rows = zip(next(results).tolist(), next(results).tolist(), strict=True)
         return [list(map(Candidate, *row)) for row in rows]
 
-    ids = ops.sample(_edited(logits, edits), _draws(targets, ops.device))
-    for row, (history, position) in enumerate(targets):
-        if (given := history.given(position)) is not None:
-            ids[row] = given
-    picks = [Pick(*chosen) for (chosen,) in candidates(ids[:, None])]
-
-    if most := max(opening.top for opening in openings):
-        for row, top in enumerate(candidates(ops.top_k(logits, most))):
-            picks[row] = picks[row]._replace(top=tuple(top[: openings[row].top]))
-    if most := max(opening.branches for opening in openings):
-        scores = _edited(logits - normaliser, edits)  # beam search penalises log-probabilities
-        best = ops.top_k(scores, most)
-        rows = zip(candidates(best), scores.gather(1, best.long()).tolist(), strict=True)
-        for row, (tokens, their_scores) in enumerate(rows):
-            branches = tuple(zip(tokens, their_scores, strict=True))
-            picks[row] = picks[row]._replace(branches=branches[: openings[row].branches])
+    openings = [target.history.opening for target in targets]
+    picks = [Pick(*chosen) for (chosen,) in candidates()]
+    top, branches = _widths(targets)
+    if top:
+        for row, best in enumerate(candidates()):
+            picks[row] = picks[row]._replace(top=tuple(best[: openings[row].top]))
+    if branches:
+        rows = zip(candidates(), next(results).tolist(), strict=True)
+        for row, (best, scores) in enumerate(rows):
+            scored = tuple(zip(best, scores, strict=True))
+            picks[row] = picks[row]._replace(branches=scored[: openings[row].branches])
     return picks
-
-
-def _edited(scores: Tensor, edits: list[Edits | None]) -> Tensor:
-    width = scores.shape[1]
-    flat = [(e.ids + np.int64(row * width), *e[1:]) for row, e in enumerate(edits) if e]
-    if not flat:
-        return scores
-    at, penalties, offsets = (
-        torch.from_numpy(np.concatenate(column)).to(scores.device)
-        for column in zip(*flat, strict=True)
-    )
-    old = scores.take(at)
-    return scores.put(at, torch.where(old > 0, old / penalties, old * penalties) + offsets)
-
-
-def _draws(targets: list[Target], device: torch.device) -> Draws:
-    settings = [history.opening.sampling for history, _ in targets]
-    keys = bytearray().join(history.key(position) for history, position in targets)
-    return Draws(
-        temperature=torch.tensor([float(s.temperature) for s in settings], device=device),
-        top_k=torch.tensor([s.top_k for s in settings], dtype=torch.int32, device=device),
-        top_p=torch.tensor([float(s.top_p) for s in settings], device=device),
-        min_p=torch.tensor([float(s.min_p) for s in settings], device=device),
-        keys=torch.frombuffer(keys, dtype=torch.int32).view(-1, 2).to(device),
-    )

@@ -1,0 +1,141 @@
+// Chooses an attention kernel, and merges its splits. attention.cuh has the formula and layouts.
+
+#include "flash_attention.cuh"
+
+namespace ftops::cuda {
+namespace {
+
+// For what the tensor cores cannot take: float32, and heads that are not whole 16-byte pieces or
+// are larger than 256. The grid is (T, heads, splits). For each run of keys, a thread first scores
+// one key, and then sums one channel of the values.
+template <class T>
+__global__ void __launch_bounds__(kAttentionThreads) PlainAttentionKernel(Attention<T> a) {
+  const int token = blockIdx.x, head = blockIdx.y, size = a.head_size;
+  const int kv_head = head / (a.heads / a.kv_heads);
+  const int row = a.FindRow(token, [&](int r) { return a.row_starts[r]; });
+  const int64_t index = int64_t{token} * a.heads + head;
+  const Keys keys = SplitOf(a.SeenBy(token), kPageTokens);
+  const auto stored = [&](int key, int kind) {
+    return a.cache + PageOffset(a.Block(row, key), kind, kv_head, a.kv_heads, size) +
+           key % kPageTokens * size;
+  };
+
+  float* const weights = Shared<float>() + kReduceBytes / sizeof(float);  // [kAttentionThreads]
+  float* const out = weights + kAttentionThreads;                         // [size]
+  for (int c = threadIdx.x; c < size; c += kAttentionThreads) out[c] = 0;
+  float highest = -INFINITY, sum = 0;
+
+  for (int first = keys.begin; first < keys.end; first += kAttentionThreads) {
+    const int key = first + threadIdx.x, count = min(kAttentionThreads, keys.end - first);
+    float score = -INFINITY;
+    if (key < keys.end) {
+      const T *q = a.query + index * size, *k = stored(key, 0);
+      float dot = 0;
+#pragma unroll 16
+      for (int c = 0; c < size; ++c) dot += float(q[c]) * float(k[c]);
+      score = dot * a.scale * kLog2e + a.Slope(head) * (key - a.positions[token]);
+    }
+    // The barriers in these two reductions also fence the write to `weights` between them.
+    const float top = fmaxf(highest, BlockReduce(score, Max(), -INFINITY));
+    const float weight = exp2f(score - Shift(top)), decay = exp2f(highest - Shift(top));
+    weights[threadIdx.x] = weight;
+    sum = sum * decay + BlockReduce(weight, Sum());
+    highest = top;
+
+    for (int c = threadIdx.x; c < size; c += kAttentionThreads) {
+      float total = out[c] * decay;
+#pragma unroll 8
+      for (int i = 0; i < count; ++i) total += weights[i] * float(stored(first + i, 1)[c]);
+      out[c] = total;
+    }
+  }
+
+  if (threadIdx.x == 0) a.StoreLogSum(index, highest, sum);
+  for (int c = threadIdx.x; c < size; c += kAttentionThreads) {
+    const float result[1] = {sum == 0 ? 0.0f : out[c] / sum};
+    a.StoreResult(index, c, result);
+  }
+}
+
+// Averages one query's splits, each weighted by its denominator. Lane s works out split s's weight.
+template <class T>
+__global__ void __launch_bounds__(kAttentionThreads, 1)
+    MergeKernel(T* out, const float* partials, const float* log_sums, int splits, int size) {
+  const int64_t index = blockIdx.x;
+  const int lane = threadIdx.x % kWarp, c = blockIdx.y * blockDim.x + threadIdx.x;
+  const float log_sum = lane < splits ? log_sums[index * splits + lane] : -INFINITY;
+  // Loading every split at once, even the empty ones that stored nothing, costs one latency in all.
+  partials += index * splits * size + min(c, size - 1);
+  float parts[kWarp];
+#pragma unroll
+  for (int split = 0; split < kWarp; ++split)
+    parts[split] = split < splits ? partials[split * size] : 0.0f;
+
+  const float own = exp2f(log_sum - WarpReduce(log_sum, Max()));
+  float total = 0;
+#pragma unroll
+  for (int split = 0; split < kWarp; ++split) {
+    const float weight = __shfl_sync(0xffffffffu, own, split);
+    total += weight > 0 ? weight * parts[split] : 0.0f;
+  }
+  total /= WarpReduce(own, Sum());
+  if (c < size) out[index * size + c] = T(total);
+}
+
+template <class T, int kSize>
+void LaunchFlash(const Attention<T>& a, int tokens, int splits) {
+  const dim3 grid(tokens * (a.heads / a.kv_heads) / kTile + a.rows, a.kv_heads, splits);
+  // For a size of 256 this is 99 KiB, which is exactly what the smallest cards allow.
+  Launch(FlashAttentionKernel<T, kSize>, grid, kAttentionThreads,
+         3 * kTile * kPitch<kSize> * sizeof(T), a);
+}
+
+template <class T>
+void LaunchSplits(const Attention<T>& a, int tokens, int splits) {
+  const int size = a.head_size;
+  if constexpr (sizeof(T) == 2) {
+    if (size % 8 == 0 && size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
+    if (size % 8 == 0 && size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
+    if (size % 8 == 0 && size <= 256) return LaunchFlash<T, 256>(a, tokens, splits);
+  }
+  Launch(PlainAttentionKernel<T>, dim3(tokens, a.heads, splits), kAttentionThreads,
+         kReduceBytes + (kAttentionThreads + size) * sizeof(float), a);
+}
+
+}  // namespace
+
+void Attend(Array out, Array partials, Array log_sums, Array query, Array cache, Array row_starts,
+            Array block_tables, Array positions, Array visible, Array slopes, float scale,
+            int window) {
+  const int tokens = query.shape[0], heads = query.shape[1], size = query.shape[2];
+  const int splits = log_sums.data ? log_sums.shape[1] : 1;
+  Require(splits <= kWarp, "attention has at most 32 splits");
+  DispatchFloat(cache.type, [&](auto element) {
+    using T = decltype(element);
+    const Attention<T> a{Data<T>(out, 16),
+                         Data<float>(partials, 16),
+                         Data<float>(log_sums),
+                         Data<T>(query, 16),
+                         Data<T>(cache, 16),
+                         Data<int>(row_starts),
+                         Data<int>(block_tables),
+                         Data<int>(positions),
+                         Data<int>(visible),
+                         Data<float>(slopes),
+                         block_tables.shape[0],
+                         block_tables.shape[1],
+                         heads,
+                         cache.shape[2],
+                         size,
+                         window,
+                         scale};
+    LaunchSplits(a, tokens, splits);
+    if (a.partials) {
+      const int threads = ThreadsFor(std::min(size, kAttentionThreads));
+      Launch(MergeKernel<T>, dim3(tokens * heads, CeilDiv(size, threads)), threads, 0, a.out,
+             a.partials, a.log_sums, splits, size);
+    }
+  });
+}
+
+}  // namespace ftops::cuda

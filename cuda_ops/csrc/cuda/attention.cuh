@@ -1,0 +1,85 @@
+// softmax(scale * q·k + slope * (key position - own position)) v, over the paged cache.
+//
+// Queries and results are [T, heads, head_size]. A grid's z axis splits each context, so that a
+// few long rows still fill the card. A split leaves its own softmax's result in `partials`
+// [T * heads, splits, head_size], and the logarithm of its denominator in `log_sums`. Scores are
+// kept in base 2, which the hardware exponentiates in one instruction.
+//
+// Lengths are read on the device, so one captured launch serves any step with as many tokens.
+
+#pragma once
+
+#include "common.cuh"
+
+namespace ftops::cuda {
+
+constexpr float kLog2e = 1.44269504f;
+constexpr int kAttentionThreads = 128;
+
+struct Keys {
+  int begin, end;
+
+  __device__ bool Has(int key) const { return begin <= key && key < end; }
+};
+
+template <class T>
+struct Attention {
+  T* out;
+  float *partials, *log_sums;  // null if there is one split
+  const T *query, *cache;
+  const int *row_starts, *block_tables, *positions, *visible;
+  const float* slopes;
+  int rows, table_width, heads, kv_heads, head_size, window;
+  float scale;
+
+  __device__ Keys SeenBy(int token) const {
+    return {window ? max(positions[token] - window + 1, 0) : 0, visible[token]};
+  }
+
+  __device__ float Slope(int head) const { return slopes ? slopes[head] * kLog2e : 0.0f; }
+
+  __device__ int Block(int row, int key) const {
+    return block_tables[int64_t{row} * table_width + key / kPageTokens];
+  }
+
+  // The last row whose first item is at most `item`. Every thread of the block must call this.
+  template <class FirstItem>
+  __device__ int FindRow(int item, FirstItem first_item) const {
+    int count = 0;
+    for (int base = 0; base < rows; base += kAttentionThreads) {
+      const int row = base + threadIdx.x;
+      count += __syncthreads_count(row < rows && first_item(row) <= item);
+    }
+    return count - 1;
+  }
+
+  // `index` is token * heads + head.
+  template <int kCount>
+  __device__ void StoreResult(int64_t index, int channel, const float (&values)[kCount]) const {
+    if (partials) {
+      Store(partials + (index * gridDim.z + blockIdx.z) * head_size + channel, values);
+    } else {
+      Store(out + index * head_size + channel, values);
+    }
+  }
+
+  // A split that saw no key stores -inf here, and need not store a result.
+  __device__ void StoreLogSum(int64_t index, float highest, float sum) const {
+    if (log_sums) log_sums[index * gridDim.z + blockIdx.z] = highest + log2f(sum);
+  }
+};
+
+// This block's share of some keys. Shares meet at multiples of `tile`, and the last may be empty.
+__device__ __forceinline__ Keys SplitOf(Keys keys, int tile) {
+  const int first = keys.begin / tile, split = blockIdx.z;
+  const int each = CeilDiv(CeilDiv(keys.end, tile) - first, gridDim.z);
+  return {max(keys.begin, (first + split * each) * tile),
+          min(keys.end, (first + (split + 1) * each) * tile)};
+}
+
+// What to subtract from scores before exponentiating. -inf minus itself would be NaN.
+__device__ __forceinline__ float Shift(float highest) {
+  return highest == -INFINITY ? 0.0f : highest;
+}
+
+}  // namespace ftops::cuda

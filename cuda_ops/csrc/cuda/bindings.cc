@@ -1,0 +1,81 @@
+// Exports kernels.h through tvm-ffi. The kernels' own files stay clear of its headers, which
+// nvcc is slow to compile.
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include <climits>
+#include <type_traits>
+
+#include "kernels.h"
+
+namespace ftops::cuda {
+namespace {
+
+using tvm::ffi::TensorView;
+using MaybeTensor = tvm::ffi::Optional<TensorView>;
+
+Type TypeOf(DLDataType dtype) {
+  if (dtype.code == kDLFloat && dtype.bits == 32) return Type::kFloat32;
+  if (dtype.code == kDLFloat && dtype.bits == 16) return Type::kFloat16;
+  if (dtype.code == kDLBfloat && dtype.bits == 16) return Type::kBFloat16;
+  if (dtype.code == kDLInt && dtype.bits == 8) return Type::kInt8;
+  Require(dtype.code == kDLInt && dtype.bits == 32, "no CUDA kernel takes this dtype");
+  return Type::kInt32;
+}
+
+template <class T>
+T Unwrap(T scalar, DLDevice) {
+  return scalar;
+}
+
+Array Unwrap(const MaybeTensor& argument, DLDevice device) {
+  if (!argument.has_value()) return {};
+  const TensorView tensor = argument.value();
+  Require(tensor.device().device_type == device.device_type &&
+              tensor.device().device_id == device.device_id,
+          "a kernel's tensors must be on one device");
+  Require(tensor.ndim() <= 4 && tensor.IsContiguous(), "a kernel's tensors must be contiguous");
+  Array array{static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset(), TypeOf(tensor.dtype())};
+  for (int axis = 0; axis < tensor.ndim(); ++axis) {
+    Require(tensor.size(axis) <= INT_MAX, "a tensor's axis is too long for the CUDA kernels");
+    array.shape[axis] = static_cast<int>(tensor.size(axis));
+  }
+  return array;
+}
+
+template <auto kFunction>
+struct Binding;
+
+// The result's device is made current, because that is a setting of each thread. tvm-ffi asks
+// torch for its current stream on every call, which during a capture is the capturing one.
+template <class... Args, void (*kFunction)(Array, Args...)>
+struct Binding<kFunction> {
+  static void Call(TensorView out,
+                   std::conditional_t<std::is_same_v<Args, Array>, MaybeTensor, Args>... args) {
+    if (out.numel() == 0) return;
+    const DLDevice device = out.device();
+    Check(cudaSetDevice(device.device_id));
+    current_stream =
+        static_cast<cudaStream_t>(TVMFFIEnvGetStream(device.device_type, device.device_id));
+    kFunction(Unwrap(MaybeTensor(out), device), Unwrap(args, device)...);
+  }
+};
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(embed, Binding<Embed>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm, Binding<Norm>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(linear, Binding<Linear>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(finish_linear, Binding<FinishLinear>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(dequantize, Binding<Dequantize>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(angles, Binding<Angles>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rotate_and_store, Binding<RotateAndStore>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(attend, Binding<Attend>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(log_sum_exp, Binding<LogSumExp>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(top_k, Binding<TopK>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(sample, Binding<Sample>::Call)
+
+}  // namespace ftops::cuda
