@@ -1,0 +1,153 @@
+"""A request as a client gave it, in no protocol's terms, and the checks that it must pass."""
+
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+
+from ftcoord.api import limits
+from ftcoord.api.chat import Chat
+from ftcoord.api.statuses import InvalidField
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The fields mean what they do in inference.proto. None stands for the model's default."""
+
+    prompt: str | Sequence[int] | Chat
+    model: str = ""
+    request_id: str = ""
+    max_new_tokens: int | None = None
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Sequence[tuple[int, float]] = ()
+    bad_words: Sequence[Sequence[int]] = ()
+
+    end_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    stop: Sequence[str] = ()
+    stop_ids: Sequence[Sequence[int]] = ()
+    min_new_tokens: int = 0
+
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    n: int = 1
+    beam_width: int = 1
+    length_penalty: float = 1.0
+
+    wants_text: bool = True
+    # The protocol's own defaults, for where the model has none.
+    fallback_temperature: float = 0.0
+    fallback_max_new_tokens: int | None = None
+    names: Mapping[str, str] = field(default_factory=dict)  # the protocol's, for errors
+
+    @property
+    def size(self) -> int:
+        """A measure of the work that checking and tokenizing it takes."""
+        lists = self.logit_bias, self.bad_words, self.end_ids, self.stop, self.stop_ids
+        prompt = self.prompt.size if isinstance(self.prompt, Chat) else len(self.prompt)
+        return prompt + sum(map(len, lists))
+
+
+def check(draft: Draft, vocab_size: int, max_running: int) -> None:
+    """Refuse any setting that could hurt a kernel or the engine. The prompt is checked apart."""
+    check_text("request_id", draft.request_id, limits.MAX_REQUEST_ID_CHARACTERS)
+    _check_sampling(draft, vocab_size)
+    _check_stopping(draft, vocab_size)
+    _check_range("top_logprobs", draft.top_logprobs, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("n", draft.n, 1, min(limits.MAX_OUTPUTS, max_running))
+    # Each step of a search ranks twice as many tokens as there are beams.
+    widest = min(limits.MAX_BEAM_WIDTH, max_running, max(1, vocab_size // 2))
+    _check_range("beam_width", draft.beam_width, 1, widest)
+    steepest = limits.MAX_LENGTH_PENALTY
+    _check_range("length_penalty", draft.length_penalty, -steepest, steepest)
+    if draft.beam_width > 1:
+        _check_search(draft)
+
+
+def _check_sampling(draft: Draft, vocab_size: int) -> None:
+    smallest, largest = limits.SMALLEST_SETTING, limits.LARGEST_SETTING
+    _check_range("temperature", draft.temperature, smallest, largest, or_zero=True)
+    _check_range("top_k", draft.top_k, 0, limits.MAX_TOP_K)
+    _check_range("top_p", draft.top_p, smallest, 1)
+    _check_range("min_p", draft.min_p, smallest, 1, or_zero=True)
+    _check_range("seed", draft.seed, 0, (1 << 64) - 1)
+    _check_range("repetition_penalty", draft.repetition_penalty, smallest, largest)
+    _check_range("presence_penalty", draft.presence_penalty, -largest, largest)
+    _check_range("frequency_penalty", draft.frequency_penalty, -largest, largest)
+
+    check_count("logit_bias", draft.logit_bias, limits.MAX_LOGIT_BIAS)
+    biased = [token for token, _ in draft.logit_bias]
+    check_ids("logit_bias", biased, vocab_size)
+    if len(set(biased)) < len(biased):
+        raise InvalidField("logit_bias", "names an id twice")
+    for _, bias in draft.logit_bias:
+        _check_range("logit_bias", bias, -largest, largest)
+    _check_words("bad_words", draft.bad_words, vocab_size)
+
+
+def _check_stopping(draft: Draft, vocab_size: int) -> None:
+    check_count("end_ids", draft.end_ids, limits.MAX_END_IDS)
+    check_ids("end_ids", draft.end_ids, vocab_size)
+    check_count("stop", draft.stop, limits.MAX_STOP_STRINGS)
+    for text in draft.stop:
+        if not text:
+            raise InvalidField("stop", "holds an empty string")
+        check_text("stop", text, limits.MAX_STOP_CHARACTERS)
+    _check_words("stop_ids", draft.stop_ids, vocab_size)
+
+
+def _check_search(draft: Draft) -> None:
+    if draft.n > draft.beam_width:
+        raise InvalidField("n", f"must be at most beam_width ({draft.beam_width}), not {draft.n}")
+    for name, neutral in (("temperature", 0), ("top_k", 0), ("top_p", 1), ("min_p", 0)):
+        if getattr(draft, name) not in (None, neutral):
+            raise InvalidField(name, "cannot be used with beam search, which does not sample")
+
+
+def _check_words(name: str, words: Sequence[Sequence[int]], vocab_size: int) -> None:
+    check_count(name, words, limits.MAX_WORDS)
+    for word in words:
+        if not 0 < len(word) <= limits.MAX_WORD_IDS:
+            problem = f"holds a word of {len(word)} ids; each needs 1 to {limits.MAX_WORD_IDS}"
+            raise InvalidField(name, problem)
+        check_ids(name, word, vocab_size)
+
+
+def _check_range(
+    name: str, value: float | None, low: float, high: float, *, or_zero: bool = False
+) -> None:
+    if value is None or low <= value <= high or (or_zero and value == 0):  # NaN passes none
+        return
+    zero = "0, or " if or_zero else ""
+    raise InvalidField(name, f"must be {zero}from {_shown(low)} to {_shown(high)}, not {value}")
+
+
+def _shown(number: float) -> str:
+    return str(number) if isinstance(number, int) else f"{number:g}"
+
+
+def check_count(name: str, items: Sized, limit: int) -> None:
+    if len(items) > limit:
+        raise InvalidField(name, f"has {len(items)} entries; the limit is {limit}")
+
+
+def check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            problem = f"holds the id {extreme}; the vocabulary's ids are 0 to {vocab_size - 1}"
+            raise InvalidField(name, problem)
+
+
+def check_text(name: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise InvalidField(name, f"has {len(text)} characters; the limit is {limit}")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidField(name, "holds half of a surrogate pair, which is not text") from None

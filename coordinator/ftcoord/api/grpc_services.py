@@ -1,0 +1,214 @@
+"""The gRPC adapters: the services of inference.proto and admin.proto."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import grpc
+
+from ftcluster.steps import Pick
+from ftcluster.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
+from ftcluster.v1 import inference_pb2 as pb
+from ftcoord.api import limits
+from ftcoord.api.answer import Answer, Output
+from ftcoord.api.chat import Chat, Message, ToolCall
+from ftcoord.api.draft import Draft, check_count
+from ftcoord.api.intake import Intake
+from ftcoord.api.json_text import parse_json
+from ftcoord.api.statuses import InvalidField, aborting
+from ftcoord.api.tasks import off_loop
+from ftcoord.engine.request import Finish
+from ftcoord.service import Service
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_FINISH_REASONS = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    Finish.END_ID: pb.FINISH_REASON_END_ID,
+    Finish.STOP: pb.FINISH_REASON_STOP,
+    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
+}
+
+
+class Inference(inference_pb2_grpc.InferenceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._intake = Intake(service)
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with aborting(context):
+            answer = await self._open(request)
+            with self._service.submit(answer.request) as generation:
+                outputs = await answer.whole(generation)
+            return await _respond(request, answer, outputs, answer.prompt_picks)
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        # Written, not yielded: a cancelled generator would hold on to its work until collected.
+        async with aborting(context):
+            answer = await self._open(request)
+            with self._service.submit(answer.request) as generation:
+                async for update in generation:
+                    outputs = [answer.add(update)]
+                    await context.write(
+                        await _respond(request, answer, outputs, update.prompt_picks)
+                    )
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with aborting(context):
+            self._intake.check_model(request.model)
+            text: str | Chat = request.text
+            if request.HasField("chat"):
+                text = await off_loop(request.ByteSize(), _chat, request.chat)
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            return pb.TokenizeResponse(ids=await self._intake.tokenize(text, special))
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        async with aborting(context):
+            self._intake.check_model(request.model)
+            return pb.DetokenizeResponse(text=await self._intake.detokenize(request.ids))
+
+    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.Model:
+        async with aborting(context):
+            checkpoint = self._service.checkpoint
+            return pb.Model(
+                name=self._service.config.name,
+                aliases=self._service.config.aliases,
+                vocab_size=checkpoint.spec.vocab_size,
+                max_context=self._service.max_context,
+                end_ids=sorted(checkpoint.end_ids),
+                has_tokenizer=checkpoint.tokenizer is not None,
+                has_chat_template=bool(checkpoint.tokenizer and checkpoint.tokenizer.chat_template),
+            )
+
+    async def _open(self, request: pb.GenerateRequest) -> Answer:
+        return await self._intake.open(await off_loop(request.ByteSize(), _draft, request))
+
+
+class Admin(admin_pb2_grpc.AdminServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def GetStatus(
+        self, request: admin_pb2.GetStatusRequest, context: Context
+    ) -> admin_pb2.ClusterStatus:
+        return self._service.status()
+
+    async def Drain(
+        self, request: admin_pb2.DrainRequest, context: Context
+    ) -> admin_pb2.DrainResponse:
+        async with aborting(context):
+            await self._service.drain(request.worker)
+            return admin_pb2.DrainResponse()
+
+
+def _draft(request: pb.GenerateRequest) -> Draft:
+    prompt: str | Sequence[int] | Chat
+    match kind := request.WhichOneof("input"):
+        case "prompt":
+            prompt = request.prompt
+        case "prompt_ids":
+            prompt = request.prompt_ids.ids
+        case "chat":
+            prompt = _chat(request.chat)
+        case _:
+            raise InvalidField("prompt", "is missing: set one of prompt, prompt_ids and chat")
+    sampling, stopping = request.sampling, request.stopping
+    check_count("logit_bias", sampling.logit_bias, limits.MAX_LOGIT_BIAS)
+    return Draft(
+        prompt,
+        model=request.model,
+        request_id=request.request_id,
+        logit_bias=list(sampling.logit_bias.items()),
+        bad_words=_words("bad_words", sampling.bad_words),
+        end_ids=stopping.end_ids,
+        ignore_eos=stopping.ignore_eos,
+        stop=stopping.stop,
+        stop_ids=_words("stop_ids", stopping.stop_ids),
+        min_new_tokens=stopping.min_new_tokens,
+        top_logprobs=request.top_logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        names={"prompt": kind},
+        **_given(request, "max_new_tokens", "n", "beam_width", "length_penalty"),
+        **_given(sampling, "temperature", "top_k", "top_p", "min_p", "seed"),
+        **_given(sampling, "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    )
+
+
+def _given(message: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in names if message.HasField(name)}
+
+
+def _words(field: str, words: Sequence[pb.TokenIds]) -> list[Sequence[int]]:
+    check_count(field, words, limits.MAX_WORDS)
+    return [word.ids for word in words]
+
+
+def _chat(chat: pb.Chat) -> Chat:
+    check_count("messages", chat.messages, limits.MAX_MESSAGES)
+    check_count("tools", chat.tools, limits.MAX_TOOLS)
+    return Chat(
+        [_message(message) for message in chat.messages],
+        [_function(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)],
+        parse_json(chat.chat_template_kwargs or "{}", "chat_template_kwargs"),
+    )
+
+
+def _message(message: pb.Message) -> Message:
+    check_count("tool_calls", message.tool_calls, limits.MAX_TOOLS)
+    calls = [ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
+    return Message(
+        message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name
+    )
+
+
+def _function(tool: pb.Tool, where: str) -> dict[str, Any]:
+    function: dict[str, Any] = {"name": tool.name}
+    if tool.description:
+        function["description"] = tool.description
+    if tool.parameters:
+        function["parameters"] = parse_json(tool.parameters, f"{where}.parameters")
+    return function
+
+
+async def _respond(
+    request: pb.GenerateRequest,
+    answer: Answer,
+    outputs: Sequence[Output],
+    prompt_picks: Sequence[Pick],
+) -> pb.GenerateResponse:
+    logprobs = request.logprobs or request.top_logprobs > 0
+    scored = len(prompt_picks) + (sum(len(o.picks) for o in outputs) if logprobs else 0)
+    return await off_loop(answer.size(scored), _response, answer, outputs, prompt_picks, logprobs)
+
+
+def _response(
+    answer: Answer, outputs: Iterable[Output], prompt_picks: Iterable[Pick], logprobs: bool
+) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(
+        request_id=answer.request.id,
+        prompt_logprobs=map(_logprob, prompt_picks),
+        usage=pb.Usage(
+            prompt_tokens=len(answer.request.prompt),
+            new_tokens=answer.new_tokens,
+            cached_tokens=answer.cached_tokens,
+        ),
+    )
+    for output in outputs:
+        response.outputs.add(
+            index=output.index,
+            text=output.reply.text,
+            token_ids=[pick.token for pick in output.picks],
+            logprobs=map(_logprob, output.picks) if logprobs else None,
+            score=output.score,
+            finish_reason=_FINISH_REASONS[output.finish],
+            matched_stop=output.matched_stop,
+            reasoning=output.reply.reasoning,
+            tool_calls=[pb.ToolCall(**vars(call)) for call in output.reply.tool_calls],
+        )
+    return response
+
+
+def _logprob(pick: Pick) -> pb.TokenLogprob:
+    top = [pb.TokenLogprob(id=token, logprob=logprob) for token, logprob in pick.top]
+    return pb.TokenLogprob(id=pick.token, logprob=pick.logprob, top=top)

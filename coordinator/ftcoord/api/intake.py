@@ -1,0 +1,208 @@
+"""From a client's draft to the engine's request: checked, tokenized, and given its defaults."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+from ftcluster.steps import Sampling
+from ftcoord.api import limits
+from ftcoord.api.answer import Answer
+from ftcoord.api.chat import Chat
+from ftcoord.api.draft import Draft, check, check_count, check_ids, check_text
+from ftcoord.api.replies import THINK, ReplyParser
+from ftcoord.api.statuses import InvalidField
+from ftcoord.api.tasks import off_loop
+from ftcoord.checkpoints import Checkpoint, Tokenizer
+from ftcoord.engine.request import Request
+from ftcoord.errors import NotFound
+from ftcoord.service import Service
+
+
+class Intake:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def check_model(self, name: str) -> None:
+        config = self._service.config
+        if name and name != config.name and name not in config.aliases:
+            raise NotFound(f"this cluster serves the model {config.name!r}, not {name[:200]!r}")
+
+    async def prepare(self, draft: Draft) -> Request:
+        self.check_model(draft.model)
+        try:
+            return await off_loop(draft.size, self._model().request, draft)
+        except InvalidField as error:
+            raise InvalidField(draft.names.get(error.field, error.field), error.problem) from None
+
+    async def open(self, draft: Draft) -> Answer:
+        """Prepare a request, and an Answer that will take a chat's reply apart."""
+        request = await self.prepare(draft)
+        if not isinstance(draft.prompt, Chat):
+            return Answer(request)
+        tools = {function["name"] for function in draft.prompt.functions}
+        ending = self._model().tokenizer("messages").decode(request.prompt[-8:])
+        thinking = ending.rstrip().endswith(THINK)
+        return Answer(request, [ReplyParser(tools, thinking) for _ in range(request.n)])
+
+    async def tokenize(self, text: str | Chat, add_special_tokens: bool = True) -> Sequence[int]:
+        model = self._model()
+        if isinstance(text, Chat):
+            return await off_loop(text.size, model.encode_chat, text)
+        return await off_loop(len(text), model.encode, "text", text, add_special_tokens)
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return await off_loop(len(ids), self._model().decode, ids)
+
+    def _model(self) -> "_Model":
+        service = self._service
+        return _Model(service.checkpoint, service.max_context, service.config.max_running)
+
+
+class _Model:
+    """What a request needs of the service, copied so that a thread may use it."""
+
+    def __init__(self, checkpoint: Checkpoint, max_context: int, max_running: int) -> None:
+        self._checkpoint = checkpoint
+        self._vocab_size = checkpoint.spec.vocab_size
+        self._max_context = max_context
+        self._max_running = max_running
+        self._max_characters = limits.max_text_characters(max_context)
+
+    def request(self, draft: Draft) -> Request:
+        check(draft, self._vocab_size, self._max_running)
+        if draft.stop:
+            self.tokenizer("stop")
+        end_ids = frozenset(draft.end_ids).union(
+            () if draft.ignore_eos else self._checkpoint.end_ids
+        )
+        self._check_bans(draft, end_ids)
+        prompt = self._prompt(draft)
+        tokenizer = self._checkpoint.tokenizer if draft.wants_text or draft.stop else None
+        return Request(
+            id=draft.request_id or secrets.token_hex(12),
+            prompt=prompt,
+            max_new_tokens=self._max_new_tokens(draft, len(prompt)),
+            sampling=self._sampling(draft),
+            end_ids=end_ids,
+            stop=tuple(draft.stop),
+            stop_ids=tuple(map(tuple, draft.stop_ids)),
+            min_new_tokens=draft.min_new_tokens,
+            top_logprobs=draft.top_logprobs,
+            prompt_logprobs=draft.prompt_logprobs,
+            n=draft.n,
+            beam_width=draft.beam_width,
+            length_penalty=draft.length_penalty,
+            detokenizer=tokenizer.detokenizer if tokenizer else None,
+        )
+
+    def tokenizer(self, field: str) -> Tokenizer:
+        if self._checkpoint.tokenizer is None:
+            problem = "needs a tokenizer, and the model has none: use token ids, or set `tokenizer`"
+            raise InvalidField(field, problem)
+        return self._checkpoint.tokenizer
+
+    def encode(self, field: str, text: str, add_special_tokens: bool = True) -> Sequence[int]:
+        check_text(field, text, self._max_characters)
+        return self.tokenizer(field).encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        check_count("ids", ids, self._max_characters)
+        check_ids("ids", ids, self._vocab_size)
+        return self.tokenizer("ids").decode(ids, skip_special_tokens=False)
+
+    def encode_chat(self, chat: Chat) -> Sequence[int]:
+        tokenizer = self.tokenizer("messages")
+        if not tokenizer.chat_template:
+            problem = "needs a chat template, and the model has none: send a plain prompt"
+            raise InvalidField("messages", problem)
+        if not chat.messages:
+            raise InvalidField("messages", "is empty")
+        check_count("messages", chat.messages, limits.MAX_MESSAGES)
+        check_count("tools", chat.functions, limits.MAX_TOOLS)
+        messages = [m.for_template(f"messages[{i}]") for i, m in enumerate(chat.messages)]
+        tools = [{"type": "function", "function": function} for function in chat.functions]
+        if not all(function["name"] for function in chat.functions):
+            raise InvalidField("tools", "holds a function with no name")
+        self._check_json("messages", messages)
+        self._check_json("tools", tools)
+        self._check_json("chat_template_kwargs", chat.template_kwargs)
+
+        encode = partial(
+            tokenizer.encode_chat, messages, template_kwargs=dict(chat.template_kwargs)
+        )
+        ids = encode(tools=tools or None)
+        if tools and ids == encode(tools=None):
+            raise InvalidField("tools", "cannot be used: the model's chat template ignores them")
+        return ids
+
+    def _check_json(self, field: str, value: object) -> None:
+        try:
+            text = json.dumps(value, ensure_ascii=False)
+        except RecursionError:
+            raise InvalidField(field, "is nested too deeply") from None
+        check_text(field, text, self._max_characters)
+
+    def _prompt(self, draft: Draft) -> Sequence[int]:
+        if isinstance(draft.prompt, Chat):
+            field, ids = "messages", self.encode_chat(draft.prompt)
+        elif isinstance(draft.prompt, str):
+            field, ids = "prompt", self.encode("prompt", draft.prompt) if draft.prompt else ()
+        else:
+            field, ids = "prompt", draft.prompt
+        if not ids:
+            raise InvalidField(field, "is empty")
+        if len(ids) + (draft.max_new_tokens != 0) > self._max_context:
+            raise InvalidField(field, f"has {len(ids)} tokens, but {self._context_rule}")
+        # A tokenizer can know more ids than its model does.
+        check_ids(field, ids, self._vocab_size)
+        if draft.prompt_logprobs and len(ids) * draft.top_logprobs > limits.MAX_PROMPT_CANDIDATES:
+            most = limits.MAX_PROMPT_CANDIDATES // len(ids)
+            raise InvalidField("top_logprobs", f"must be at most {most} to score so long a prompt")
+        return list(ids)
+
+    def _max_new_tokens(self, draft: Draft, prompt_tokens: int) -> int | None:
+        room, most = self._max_context - prompt_tokens, draft.max_new_tokens
+        if most is None:
+            if draft.fallback_max_new_tokens is not None:
+                most = min(max(draft.fallback_max_new_tokens, draft.min_new_tokens), room)
+        elif most < (0 if draft.prompt_logprobs else 1):
+            raise InvalidField("max_new_tokens", f"must be at least 1, not {most}")
+        elif most > room:
+            problem = f"is {most} and the prompt has {prompt_tokens} tokens"
+            raise InvalidField("max_new_tokens", f"{problem}, but {self._context_rule}")
+        longest = room if most is None else most
+        if not 0 <= draft.min_new_tokens <= longest:
+            problem = f"must be from 0 to the longest output, {longest}, not {draft.min_new_tokens}"
+            raise InvalidField("min_new_tokens", problem)
+        return most
+
+    @property
+    def _context_rule(self) -> str:
+        # Client libraries look for "maximum context length" to know that they should truncate.
+        return f"the maximum context length is {self._max_context} tokens, output included"
+
+    def _check_bans(self, draft: Draft, end_ids: frozenset[int]) -> None:
+        banned = {word[-1] for word in draft.bad_words}
+        if draft.min_new_tokens:
+            banned |= end_ids
+        if self._vocab_size - len(banned) < (2 * draft.beam_width if draft.beam_width > 1 else 1):
+            field = "bad_words" if draft.bad_words else "min_new_tokens"
+            raise InvalidField(field, "could leave too few tokens to choose from")
+
+    def _sampling(self, draft: Draft) -> Sampling:
+        settings: dict[str, Any] = {
+            "temperature": draft.fallback_temperature,
+            "seed": secrets.randbits(64),
+        }
+        for source in (self._checkpoint.defaults, draft):
+            given = ((field.name, getattr(source, field.name, None)) for field in fields(Sampling))
+            settings |= {name: value for name, value in given if value is not None}
+        settings["logit_bias"] = tuple(sorted(draft.logit_bias))
+        settings["bad_words"] = tuple(map(tuple, draft.bad_words))
+        sampling = Sampling(**settings)
+        if draft.beam_width > 1 or sampling.temperature == 0:
+            return replace(sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+        return sampling

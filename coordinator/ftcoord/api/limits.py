@@ -1,0 +1,35 @@
+"""Every limit on a client's request. Each is far above real use; docs/limits.md lists them."""
+
+from ftcluster.network import MAX_REQUEST_BYTES
+
+MAX_BODY_BYTES = MAX_REQUEST_BYTES
+# Parsing JSON holds the interpreter, and so every stream, for a time that grows with its values.
+MAX_JSON_VALUES = 1 << 21
+
+MAX_PROMPTS = 1024  # in one call
+MAX_REQUEST_ID_CHARACTERS = 256
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARACTERS = 1024
+MAX_END_IDS = 1024
+MAX_WORDS = 4096  # in bad_words, and in stop_ids
+MAX_WORD_IDS = 256
+MAX_LOGIT_BIAS = 16_384
+
+MAX_OUTPUTS = 256  # n
+MAX_BEAM_WIDTH = 64
+MAX_TOP_LOGPROBS = 128
+MAX_PROMPT_CANDIDATES = 1 << 20  # prompt tokens times top_logprobs, when the prompt is scored
+
+MAX_TOP_K = (1 << 31) - 1
+# Any product or quotient of a logit and three settings within these is finite in float32.
+SMALLEST_SETTING = 1e-10
+LARGEST_SETTING = 1e9
+MAX_LENGTH_PENALTY = 10.0
+
+
+def max_text_characters(max_context: int) -> int:
+    """Longer text could hardly fit the context, so it is refused without being tokenized."""
+    return max(1 << 20, 32 * max_context)

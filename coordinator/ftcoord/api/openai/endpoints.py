@@ -1,0 +1,200 @@
+"""The routes, and the exchange that runs a body's requests and sends their choices."""
+
+import json
+import secrets
+import time
+from collections.abc import AsyncIterable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from ftcoord.api.answer import Answer, Output
+from ftcoord.api.draft import Draft
+from ftcoord.api.http import openai_error
+from ftcoord.api.intake import Intake
+from ftcoord.api.openai.choices import ChatChoice, Choice, CompletionChoice, Json
+from ftcoord.api.openai.parameters import Body, ChatBody, CompletionBody
+from ftcoord.api.tasks import off_loop, run_all
+from ftcoord.engine.request import Update
+from ftcoord.errors import RequestError
+from ftcoord.service import Service
+
+AnyBody = TypeVar("AnyBody", CompletionBody, ChatBody)
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+
+
+def routes(service: Service) -> list[Route]:
+    endpoints = _Endpoints(service)
+    return [
+        Route("/v1/models", endpoints.models),
+        Route("/v1/models/{name:path}", endpoints.model),
+        Route("/v1/completions", endpoints.completions, methods=["POST"]),
+        Route("/v1/chat/completions", endpoints.chat, methods=["POST"]),
+    ]
+
+
+class _Prompt(NamedTuple):
+    answer: Answer
+    choices: Sequence[Choice]  # one for each of its outputs
+
+
+class _Endpoints:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._intake = Intake(service)
+        self._started = int(time.time())
+
+    async def models(self, _: Request) -> Response:
+        names = dict.fromkeys((self._service.config.name, *self._service.config.aliases))
+        return JSONResponse({"object": "list", "data": list(map(self._describe, names))})
+
+    async def model(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        if not name:
+            return await self.models(request)
+        self._intake.check_model(name)
+        return JSONResponse(self._describe(name))
+
+    def _describe(self, name: str) -> Json:
+        model = {"id": name, "object": "model", "created": self._started, "owned_by": "ftcluster"}
+        return model | ({"max_model_len": self._service.max_context} if self._service.ready else {})
+
+    async def completions(self, request: Request) -> "_Exchange":
+        body, drafts = await _read(request, CompletionBody)
+        prompts = []
+        for number, draft in enumerate(drafts):
+            answer = await self._intake.open(draft)
+            tokenizer = self._service.checkpoint.tokenizer
+            echo = draft.prompt if body.echo and isinstance(draft.prompt, str) else ""
+            if body.echo and tokenizer and not echo:
+                echo = await self._intake.detokenize(answer.request.prompt)
+            indices = range(number * body.n, (number + 1) * body.n)
+            choices = [CompletionChoice(i, tokenizer, body, answer, echo) for i in indices]
+            prompts.append(_Prompt(answer, choices))
+        return _Exchange(self._service, body, self._head("cmpl", "text_completion", body), prompts)
+
+    async def chat(self, request: Request) -> "_Exchange":
+        body, (draft,) = await _read(request, ChatBody)
+        answer = await self._intake.open(draft)
+        choices = [ChatChoice(i, self._service.checkpoint.tokenizer, body) for i in range(body.n)]
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        head = self._head("chatcmpl", kind, body)
+        return _Exchange(self._service, body, head, [_Prompt(answer, choices)])
+
+    def _head(self, prefix: str, kind: str, body: Body) -> Json:
+        return {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model or self._service.config.name,
+        }
+
+
+async def _read(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, list[Draft]]:
+    data = await request.body()
+
+    def parse() -> tuple[AnyBody, list[Draft]]:
+        body = kind.parse(data)
+        return body, body.drafts()
+
+    return await off_loop(len(data), parse)
+
+
+@dataclass
+class _Exchange:
+    """An ASGI response. Its requests run only while it is being sent, so none can be left over."""
+
+    service: Service
+    body: Body
+    head: Json  # what the response and each of its chunks start with
+    prompts: Sequence[_Prompt]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as stack:
+            running = [
+                (prompt, stack.enter_context(self.service.submit(prompt.answer.request)))
+                for prompt in self.prompts
+            ]
+            if self.body.stream:
+                return await self._stream(running, _Events(send))
+            outputs = await run_all(prompt.answer.whole(updates) for prompt, updates in running)
+        size = sum(a.size(a.new_tokens + len(a.prompt_picks) * len(c)) for a, c in self.prompts)
+        content = await off_loop(size, self._whole, outputs)
+        return await Response(content, media_type="application/json")(scope, receive, send)
+
+    def _whole(self, outputs: Sequence[Sequence[Output]]) -> bytes:
+        # Encoded a choice at a time, because one long call would hold the interpreter.
+        choices = ",".join(
+            _encode(prompt.choices[output.index].write(output))
+            for prompt, its_outputs in zip(self.prompts, outputs, strict=True)
+            for output in its_outputs
+        )
+        frame = _encode(self.head | {"usage": self._usage()})
+        return f'{frame[:-1]},"choices":[{choices}]}}'.encode()
+
+    async def _stream(
+        self, running: Iterable[tuple[_Prompt, AsyncIterable[Update]]], events: "_Events"
+    ) -> None:
+        with_usage = self.body.stream_options.include_usage
+        frame = _encode(self.head | ({"usage": None} if with_usage else {}))[:-1]
+
+        def chunk(choice: Choice, output: Output) -> str | None:
+            written = choice.write(output)
+            return f'{frame},"choices":[{_encode(written)}]}}' if written else None
+
+        async def relay(prompt: _Prompt, updates: AsyncIterable[Update]) -> None:
+            answer = prompt.answer
+            async for update in updates:
+                choice, output = prompt.choices[update.index], answer.add(update)
+                tokens = len(output.picks) + (0 if choice.started else len(answer.prompt_picks))
+                if data := await off_loop(answer.size(tokens), chunk, choice, output):
+                    await events.send(data)
+
+        try:
+            await run_all(relay(prompt, updates) for prompt, updates in running)
+            if with_usage:
+                await events.send(_encode(self.head | {"choices": [], "usage": self._usage()}))
+        except RequestError as error:
+            if not events.started:
+                raise
+            await events.send(_encode(openai_error(error)))
+        await events.send("[DONE]", last=True)
+
+    def _usage(self) -> Json:
+        answers = [prompt.answer for prompt in self.prompts]
+        prompt_tokens = sum(len(answer.request.prompt) for answer in answers)
+        new_tokens = sum(answer.new_tokens for answer in answers)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": new_tokens,
+            "total_tokens": prompt_tokens + new_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in answers)},
+        }
+
+
+class _Events:
+    """Server-sent events. The headers wait for the first, so an early error keeps its status."""
+
+    def __init__(self, send: Send) -> None:
+        self.started = False
+        self._send = send
+
+    async def send(self, data: str, last: bool = False) -> None:
+        if not self.started:
+            self.started = True
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            )
+        body = f"data: {data}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
