@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ftcoord.api import limits
 from ftcoord.api.chat import Chat, Message, ToolCall
@@ -12,7 +12,7 @@ from ftcoord.api.json_text import parse_json
 from ftcoord.api.statuses import InvalidField
 
 Item = TypeVar("Item")
-List = Annotated[list[Item], FailFast()]
+List = Annotated[list[Item], Field(fail_fast=True)]
 
 # These cannot change the result.
 _IGNORED = frozenset(
