@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 import socket
 from typing import NamedTuple
 
@@ -24,8 +25,10 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Address:
         host, _, port = text.strip().rpartition(":")
-        if not (host and port.isdecimal() and int(port) < 65536):
+        if not (re.fullmatch(r"[^/\s]+", host) and re.fullmatch(r"\d{1,5}", port, re.ASCII)):
             raise UserError(f"{text!r} is not an address: write HOST:PORT, as in 127.0.0.1:8100")
+        if int(port) > 65535:
+            raise UserError(f"{text!r} is not an address: a port is at most 65535")
         return cls(host.strip("[]"), int(port))
 
     def __str__(self) -> str:
@@ -67,7 +70,9 @@ def channel_options(timeout_s: float = 60) -> Options:
         ("grpc.max_receive_message_length", MAX_HOP_BYTES),
         ("grpc.enable_http_proxy", 0),  # or even loopback calls would go to $http_proxy
         ("grpc.use_local_subchannel_pool", 1),  # a new channel owes no backoff to an old one
-        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 400),
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted pod has a new address
         *keepalive(timeout_s),
     ]
 

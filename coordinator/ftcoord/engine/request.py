@@ -22,7 +22,7 @@ class Request:
 
     id: str  # for logs; clients choose it, so it need not be unique
     prompt: Sequence[int]
-    max_new_tokens: int | None = None  # None: up to the context
+    max_new_tokens: int | None = None  # None: up to the context; 0: only score the prompt
     sampling: Sampling = field(default_factory=Sampling)
     end_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()

@@ -1,0 +1,3 @@
+from ftcoord.cli import main
+
+main()

@@ -1,0 +1,167 @@
+"""The shell around the engine: it feeds in messages and time, and sends what comes out."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from ftcluster import codec
+from ftcluster.spec import ModelSpec
+from ftcluster.v1 import cluster_pb2 as wire
+from ftcluster.v1.admin_pb2 import ClusterStatus, Event
+from ftcoord.checkpoints import Checkpoint
+from ftcoord.cluster.members import Member, Members
+from ftcoord.cluster.status import describe
+from ftcoord.config import Config
+from ftcoord.engine.control import Control
+from ftcoord.engine.engine import Engine, Policy
+from ftcoord.engine.jobs import Listener, Ticket
+from ftcoord.engine.placement import Placer
+from ftcoord.engine.request import Request
+from ftcoord.engine.wishes import Wishes
+from ftcoord.errors import NotFound, Unavailable
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+
+
+def placer_for(config: Config, spec: ModelSpec, shapes: Mapping[str, Sequence[int]]) -> Placer:
+    return Placer(
+        spec,
+        shapes,
+        ranks=config.tensor_parallel,
+        max_context=config.max_context,
+        kv_cache_tokens=config.kv_cache_tokens,
+        max_running=config.max_running,
+    )
+
+
+class Cluster:
+    def __init__(
+        self, config: Config, checkpoint: Checkpoint, ready_changed: Callable[[], None]
+    ) -> None:
+        self._config, self.checkpoint, self._ready_changed = config, checkpoint, ready_changed
+        self._events: deque[Event] = deque(maxlen=50)
+        self._was_ready = False
+        self._waiting_since: dict[Ticket, float] = {}
+
+        shapes = {name: tensor.shape for name, tensor in checkpoint.manifest.tensors.items()}
+        self._placer = placer_for(config, checkpoint.spec, shapes)
+        self.members = Members(config, checkpoint, self._placer)
+        policy = Policy(
+            config.max_running,
+            config.max_queued,
+            config.prefix_cache,
+            config.speculation,
+            checkpoint.spec.prefix_marks,
+        )
+        self.engine = Engine(policy, self._placer.context)
+        launched = config.ray.workers if config.ray else config.local_workers
+        wishes = Wishes(self._placer, config.stages, launched)
+        first_epoch = time.time_ns() // 1000  # above any that an earlier coordinator reached
+        self.control = Control(self.engine, wishes, self.members, first_epoch, self._note)
+
+    def submit(self, request: Request, listener: Listener) -> Ticket:
+        ticket = self.engine.submit(request, listener)
+        self._flush()
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        self.engine.cancel(ticket)
+        self._flush()
+
+    async def drain(self, name: str) -> None:
+        member = self.members.by_name.get(name)
+        if member is None:
+            known = ", ".join(self.members.by_name) or "none"
+            raise NotFound(f"there is no worker {name[:100]!r}; the workers are: {known}")
+        self.control.drain(member.worker, insist=False)
+        self._flush()
+        await member.gone.wait()
+
+    def status(self) -> ClusterStatus:
+        status = describe(self.engine, self.control, self.members, self._placer)
+        status.events.extend(self._events)
+        return status
+
+    def join(self, hello: wire.Hello) -> Member:
+        member = self.members.add(hello)
+        self.control.joined(member.worker)
+        self._flush()
+        return member
+
+    def lose(self, member: Member, cause: str) -> None:
+        if not member.gone.is_set():
+            self.members.remove(member)
+            self.control.lost(member.worker, cause)
+            self._flush()
+
+    def receive(self, member: Member, message: wire.WorkerMessage) -> None:
+        if member.gone.is_set():
+            return
+        member.silent_s = 0
+        control, worker = self.control, member.worker
+        match message.WhichOneof("kind"):
+            case "result":
+                control.on_result(codec.decode_result(message.result))
+            case "heartbeat":
+                if message.heartbeat.load_progress > member.heartbeat.load_progress:
+                    self._waiting_since.clear()
+                member.heartbeat = message.heartbeat
+                member.heard.set()
+            case "prepared":
+                member.rendezvous_port = message.prepared.rendezvous_port
+                control.prepared(worker, message.prepared.epoch)
+            case "assigned":
+                control.assigned(worker, message.assigned.epoch, message.assigned.blocks)
+            case "link_failed":
+                failure = message.link_failed
+                peer = self.members.by_name.get(failure.peer)
+                control.link_failed(failure.epoch, worker, peer and peer.worker, failure.cause)
+            case "failed":
+                self.lose(member, message.failed)
+            case "leaving":
+                control.drain(worker, insist=True)
+        self._flush()
+
+    async def keep_time(self) -> None:
+        """Time is counted in ticks, so a coordinator that was itself paused blames nobody."""
+        timeout_s, now = self._config.failure_timeout_s, 0.0
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_TICK_S)
+            elapsed = min(time.monotonic() - before, 2 * _TICK_S)
+            now += elapsed
+            for member in list(self.members.by_name.values()):
+                member.silent_s += elapsed
+                if member.silent_s > timeout_s:
+                    self.lose(member, f"no word from it for {timeout_s:g} s")
+            self.control.tick(now)
+            self._give_up_waiting(now)
+            self._flush()
+
+    def _give_up_waiting(self, now: float) -> None:
+        if self.control.ready:
+            self._waiting_since.clear()
+            return
+        timeout_s, earlier = self._config.recovery_timeout_s, self._waiting_since
+        self._waiting_since = {ticket: earlier.get(ticket, now) for ticket in self.engine.tickets}
+        for ticket, since in self._waiting_since.items():
+            if now - since >= timeout_s:
+                message = f"no pipeline for {timeout_s:g} s: {self.control.reason}"
+                self.engine.fail(ticket, Unavailable(message))
+
+    def _flush(self) -> None:
+        self.control.flush()
+        if self.control.ready != self._was_ready:
+            self._was_ready = self.control.ready
+            self._ready_changed()
+
+    def _note(self, text: str) -> None:
+        if not (self._events and self._events[-1].text == text):  # a link is retried for ever
+            log.info("%s", text)
+            self._events.append(Event(unix_time_s=time.time(), text=text))

@@ -1,0 +1,119 @@
+"""The workers' control streams: who is connected, and the engine's orders as messages."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from ftcluster import codec
+from ftcluster.network import Address
+from ftcluster.steps import Step, Stop
+from ftcluster.v1 import cluster_pb2 as wire
+from ftcoord.checkpoints import Checkpoint
+from ftcoord.config import Config
+from ftcoord.engine.control import Plan
+from ftcoord.engine.lineup import Seat, Worker
+from ftcoord.engine.placement import Capacity, Placer
+from ftcoord.engine.scheduler import largest_step
+
+# A layer is stuck once it has taken failure_timeout_s plus this many times the estimate.
+_STALL_MARGIN = 10
+
+
+@dataclass(eq=False)
+class Member:
+    hello: wire.Hello
+    worker: Worker
+    heartbeat: wire.Heartbeat = field(default_factory=wire.Heartbeat)
+    silent_s: float = 0.0
+    rendezvous_port: int = 0
+    knows_model: bool = False
+    outbox: asyncio.Queue[wire.Order | None] = field(default_factory=asyncio.Queue)  # None ends it
+    heard: asyncio.Event = field(default_factory=asyncio.Event)  # set by a heartbeat or its end
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Members:
+    """Carries out `engine.control.Orders`."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, placer: Placer) -> None:
+        self._config, self._placer = config, placer
+        self.by_name: dict[str, Member] = {}
+        spec_json = checkpoint.spec.model_dump_json()
+        self._model = wire.Model(
+            id=blake2b((checkpoint.manifest.id + spec_json).encode(), digest_size=16).hexdigest(),
+            spec_json=spec_json,
+            manifest_json=checkpoint.manifest.model_dump_json(),
+        )
+
+    def add(self, hello: wire.Hello) -> Member:
+        capacity = Capacity(hello.memory_bytes, hello.bytes_per_s, hello.flops_per_s)
+        holds = codec.decode_role(hello.holds) if hello.holds_model == self._model.id else None
+        worker = Worker(
+            hello.name, capacity, hello.host, hello.hardware, hello.shared_memory, holds
+        )
+        member = self.by_name[hello.name] = Member(hello, worker)
+        return member
+
+    def remove(self, member: Member) -> None:
+        del self.by_name[member.worker.name]
+        member.outbox.put_nowait(None)
+        member.heard.set()
+        member.gone.set()
+
+    def prepare(self, plan: Plan, seat: Seat) -> None:
+        member = self.by_name[seat.worker.name]
+        if not member.knows_model:
+            member.knows_model = True
+            self._send(seat.worker, wire.Order(model=self._model))
+        self._send(seat.worker, wire.Order(prepare=self._seat(plan, seat)))
+
+    def assign(self, plan: Plan, seat: Seat) -> None:
+        placer, config = self._placer, self._config
+        uncut = placer.context if placer.spec.prefix_marks else 0
+        tokens = largest_step(plan.lineup.placement.step_tokens, config.max_running, uncut)
+        layer_s = placer.longest_layer_s(tokens, seat.worker.capacity.flops_per_s)
+        leader = self.by_name[plan.lineup.groups[seat.stage][0].name]
+        rendezvous = Address.parse(leader.hello.address)._replace(port=leader.rendezvous_port)
+        assign = wire.Assign(
+            seat=self._seat(plan, seat),
+            blocks=plan.blocks,
+            step_tokens=tokens,
+            step_rows=config.max_running,
+            max_context=placer.context,
+            stall_timeout_s=config.failure_timeout_s + _STALL_MARGIN * layer_s,
+            rendezvous=str(rendezvous),
+        )
+        self._send(seat.worker, wire.Order(assign=assign))
+
+    def release(self, worker: Worker) -> None:
+        self._send(worker, wire.Order(release=wire.Empty()))
+
+    def dismiss(self, worker: Worker) -> None:
+        self._send(worker, wire.Order(dismiss=wire.Empty()))
+        self.remove(self.by_name[worker.name])
+
+    def step(self, worker: Worker, step: Step) -> None:
+        self._send(worker, wire.Order(step=codec.encode_step(step)))
+
+    def stop(self, workers: Sequence[Worker], stop: Stop) -> None:
+        order = wire.Order(stop=wire.Stop(epoch=stop.epoch, last_steps=stop.last_steps))
+        for worker in workers:
+            self._send(worker, order)
+
+    def _send(self, worker: Worker, order: wire.Order) -> None:
+        self.by_name[worker.name].outbox.put_nowait(order)
+
+    def _seat(self, plan: Plan, seat: Seat) -> wire.Prepare:
+        def peer(worker: Worker) -> wire.Peer:
+            return wire.Peer(name=worker.name, address=self.by_name[worker.name].hello.address)
+
+        message = wire.Prepare(epoch=plan.epoch, role=codec.encode_role(seat.role))
+        if seat.role.rank == 0:
+            group, *later = plan.lineup.groups[seat.stage :]
+            message.followers.extend(map(peer, group[1:]))
+            if later:
+                message.next.CopyFrom(peer(later[0][0]))
+        return message

@@ -1,0 +1,207 @@
+"""Requests, from arrival to their last token, across any number of pipelines."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ftcluster.spec import PrefixMarks
+from ftcluster.steps import Step, StepResult, Stop
+from ftcoord.engine.beams import BeamJob
+from ftcoord.engine.jobs import Job, Listener, SampleJob, Ticket
+from ftcoord.engine.request import Request
+from ftcoord.engine.scheduler import Flight, Pipeline, Scheduler
+from ftcoord.errors import Internal, InvalidArgument, RequestError, ResourceExhausted
+
+# One failure is the worker's fault. A job that meets two in a row is a suspect, and replays
+# alone until it gets further. It is guilty after this many failures with nobody else to blame.
+_SUSPECT_AFTER, _GUILTY_AFTER = 2, 3
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_running: int
+    max_queued: int
+    prefix_cache: bool
+    speculation: bool
+    prefix_marks: PrefixMarks | None = None
+
+
+class Engine:
+    def __init__(self, policy: Policy, max_context: int) -> None:
+        self._policy = policy
+        self.max_context = max_context  # of the last pipeline, until the next one starts
+        self.scheduler: Scheduler | None = None  # None while no pipeline stands
+        self.admitting = True
+        self.tickets: dict[Ticket, None] = {}
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._suspects: list[Job] = []  # the oldest last
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def running(self) -> int:
+        return self.scheduler.seats_taken if self.scheduler else 0
+
+    @property
+    def longest_request(self) -> int:
+        """The context below which a request that has been accepted would fail."""
+        return max(map(_context_needed, self.tickets), default=0)
+
+    def submit(self, request: Request, listener: Listener) -> Ticket:
+        policy = self._policy
+        must_queue = self._waiting or self.running + request.beam_width > policy.max_running
+        if must_queue and len(self._waiting) >= policy.max_queued:
+            raise ResourceExhausted(
+                f"the queue is full (max_queued is {policy.max_queued}); try again later"
+            )
+        ticket = Ticket(request, listener, 0, *_span(request.prompt, policy.prefix_marks))
+        if error := self._fit(ticket):
+            raise InvalidArgument(error)
+        self.tickets[ticket] = None
+        first = BeamJob(ticket) if request.beam_width > 1 else self._sample_job(ticket, 0)
+        ticket.jobs.append(first)
+        self._waiting[first] = None
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Forget a request. It may have ended or been cancelled already."""
+        for job in list(ticket.jobs):
+            self._remove(job)
+
+    def fail(self, ticket: Ticket, error: RequestError) -> None:
+        self.cancel(ticket)
+        ticket.listener(error)
+
+    def start(self, pipeline: Pipeline) -> None:
+        """Begin an epoch, with an empty KV cache."""
+        policy = self._policy
+        self.scheduler = Scheduler(pipeline, self._waiting, policy.max_running, policy.prefix_cache)
+        self.max_context = pipeline.max_context
+        for ticket in list(self.tickets):
+            if error := self._fit(ticket):
+                self.fail(ticket, ResourceExhausted(f"the cluster has shrunk: {error}"))
+
+    def halt(self, *, crashed: bool) -> None:
+        """End the epoch. Whatever was running will be admitted again in the next."""
+        scheduler, self.scheduler = self.scheduler, None
+        if scheduler is None:
+            return
+        flying = {flight.job for flights in scheduler.in_flight.values() for flight in flights}
+        for job in reversed(list(scheduler.running)):
+            scheduler.preempt(job)
+        for job in [job for job in self._waiting if crashed and job in flying]:
+            job.crashes += 1
+            job.crashes_alone += len(flying) == 1
+            if job.crashes_alone == _GUILTY_AFTER:
+                message = f"this request crashed a stage {_GUILTY_AFTER} times, running alone"
+                self.fail(job.ticket, Internal(message))
+        self._suspects = list(filter(self._is_suspect, reversed(self._waiting)))
+
+    def poll(self) -> Iterator[Stop | Step]:
+        """What to send now: each Stop goes to every stage, and each Step to the first."""
+        if (scheduler := self.scheduler) is None:
+            return
+        books = scheduler.books
+        while True:
+            step = scheduler.schedule(self._admissions(scheduler))
+            if books.stops:
+                yield Stop(scheduler.pipeline.epoch, books.stops)
+                books.stops = {}
+            if step:
+                yield step
+            elif job := scheduler.outgrown():
+                message = "the beams outgrew the KV cache: lower beam_width or max_new_tokens"
+                self.fail(job.ticket, ResourceExhausted(message))
+            else:
+                return
+
+    def on_result(self, result: StepResult) -> None:
+        scheduler = self.scheduler
+        if scheduler is None or result.epoch != scheduler.pipeline.epoch:
+            return
+        for flight in scheduler.in_flight.pop(result.number):
+            if flight.first in flight.job.sequences:
+                self._land(scheduler, flight, result)
+
+    def _land(self, scheduler: Scheduler, flight: Flight, result: StepResult) -> None:
+        job, sequence, rows = flight
+        ticket = job.ticket
+        picks = [result.picks[row.sequence] if row.samples else [] for row in rows]
+        if ticket.unscored:
+            scored = len(ticket.request.prompt) - 1 - len(ticket.prompt_picks)
+            ticket.prompt_picks += picks[0][:scored]
+            del picks[0][:scored]
+        if rows[0].end < len(sequence.tokens.ids):
+            scheduler.books.confirm(sequence, rows[0].end)
+            return
+
+        if not ticket.started and job.width == 1:
+            # The other outputs start now, when the prefix cache holds their prompt.
+            for index in reversed(range(1, ticket.request.n)):
+                ticket.jobs.append(sibling := self._sample_job(ticket, index))
+                scheduler.preempt(sibling)
+        job.accept(rows, picks, scheduler.books)
+        if job.finished:
+            self._remove(job)
+        else:
+            scheduler.resume(job)
+
+    def _admissions(self, scheduler: Scheduler) -> int:
+        """How many jobs may be admitted. A suspect clears the pipeline and then has it alone."""
+        oldest = next(iter(scheduler.running), None)
+        if not self.admitting or (oldest and oldest.crashes >= _SUSPECT_AFTER):
+            return 0
+        while self._suspects and not self._is_suspect(self._suspects[-1]):
+            self._suspects.pop()
+        if not self._suspects:
+            return self._policy.max_running
+        for job in reversed(list(scheduler.running)):
+            scheduler.preempt(job)
+        self._waiting.move_to_end(self._suspects[-1], last=False)
+        return 0 if scheduler.in_flight else 1
+
+    def _is_suspect(self, job: Job) -> bool:
+        return job.crashes >= _SUSPECT_AFTER and job in self._waiting
+
+    def _fit(self, ticket: Ticket) -> str | None:
+        """Set a request's limit from the context, or say why it does not fit."""
+        prompt, wanted = len(ticket.request.prompt), ticket.request.max_new_tokens
+        ticket.limit = self.max_context - prompt if wanted is None else wanted
+        if _context_needed(ticket) <= self.max_context:
+            return None
+        asked = "its output" if wanted is None else f"max_new_tokens ({wanted})"
+        return f"prompt ({prompt} tokens) plus {asked} exceeds max_context ({self.max_context})"
+
+    def _sample_job(self, ticket: Ticket, index: int) -> Job:
+        return SampleJob(ticket, index, self._policy.speculation)
+
+    def _remove(self, job: Job) -> None:
+        if self.scheduler:
+            self.scheduler.retire(job)
+        self._waiting.pop(job, None)
+        job.ticket.jobs.remove(job)
+        if not job.ticket.jobs:
+            del self.tickets[job.ticket]
+
+
+def _context_needed(ticket: Ticket) -> int:
+    prompt, wanted = len(ticket.request.prompt), ticket.request.max_new_tokens
+    if wanted is not None:
+        return prompt + wanted
+    return 1 + max((len(job.known.ids) for job in ticket.jobs), default=prompt)
+
+
+def _span(prompt: Sequence[int], marks: PrefixMarks | None) -> tuple[int, int]:
+    if marks is None:
+        return 0, 0
+    mask = next((mask for mask in marks.masks if mask in prompt), None)
+    if mask is None or marks.begin not in prompt:
+        raise InvalidArgument(
+            f"prompt must hold the ids {marks.masks[0]} and {marks.begin}, which this model's "
+            "tokenizer puts at its end"
+        )
+    return prompt.index(marks.begin), prompt.index(mask)

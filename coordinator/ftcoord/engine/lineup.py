@@ -1,0 +1,194 @@
+"""Which workers form the stages, and in what order. A pure function of who is there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ftcluster.shards import Role
+from ftcoord.engine.placement import Capacity, DoesNotFit, Placement, Placer
+
+
+@dataclass(eq=False)
+class Worker:
+    """One joining of one daemon. A worker that returns is a new Worker."""
+
+    name: str
+    capacity: Capacity
+    host: str = ""
+    hardware: str = ""  # workers with the same are taken to be equally fast
+    shared_memory: str = ""  # workers with the same divide capacity.memory_bytes
+    holds: Role | None = None  # what it has loaded
+
+
+Group = tuple[Worker, ...]  # a stage's ranks
+Linked = Callable[[Worker, Worker], bool]
+
+
+class Seat(NamedTuple):
+    worker: Worker
+    stage: int
+    role: Role
+
+
+@dataclass(frozen=True)
+class Lineup:
+    groups: tuple[Group, ...]
+    placement: Placement
+
+    def seats(self) -> Iterator[Seat]:
+        for stage, group in enumerate(self.groups):
+            for rank, worker in enumerate(group):
+                yield Seat(worker, stage, Role(self.placement.layers[stage], rank, len(group)))
+
+    def same_as(self, other: Lineup) -> bool:
+        return (self.groups, self.placement.layers) == (other.groups, other.placement.layers)
+
+    def __contains__(self, worker: Worker) -> bool:
+        return any(worker in group for group in self.groups)
+
+    def __str__(self) -> str:
+        return " > ".join(
+            f"{'+'.join(worker.name for worker in group)} (layers {layers[0]}-{layers[-1]})"
+            for group, layers in zip(self.groups, self.placement.layers, strict=True)
+        )
+
+
+def choose(
+    placer: Placer, workers: Sequence[Worker], linked: Linked, fewest: int, most: int
+) -> Lineup:
+    """Line up between `fewest` and `most` stages, disturbing what is loaded as little as can be."""
+    capacities = capacities_of(workers)
+    by_memory = sorted(workers, key=lambda worker: -capacities[worker].memory_bytes)
+    kept, fresh = _groups(by_memory, placer.ranks, linked)
+    preferred, held = _fill_gaps(kept, fresh, most, placer.spec.layers)
+    roomiest = sorted(preferred, key=lambda group: -_weakest(group, capacities).memory_bytes)
+
+    # If the preferred groups do not fit, try the roomiest, and then fewer: one may be too small.
+    most = min(most, len(roomiest))
+    attempts = [(preferred, most), *((roomiest, count) for count in range(most, fewest - 1, -1))]
+    refusal: DoesNotFit | None = None
+    for groups, count in attempts:
+        chain = _chain(groups, count, linked)
+        if len(chain) < fewest:
+            continue
+        stages = [_weakest(group, capacities) for group in chain]
+        unchanged = len(chain) == len(held) and chain == preferred[: len(held)]
+        try:
+            return Lineup(tuple(chain), placer.place(stages, held if unchanged else ()))
+        except DoesNotFit as error:
+            refusal = refusal or error
+    raise refusal or DoesNotFit("the workers cannot all reach each other")
+
+
+def as_written(
+    placer: Placer, workers: Sequence[Worker], groups: Sequence[Group], counts: Sequence[int]
+) -> Lineup:
+    capacities = capacities_of(workers)
+    stages = [_weakest(group, capacities) for group in groups]
+    return Lineup(tuple(groups), placer.place_as(stages, counts))
+
+
+def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
+    """A measurement can only come out too low, so the best among like workers counts for all."""
+    sharing = Counter(worker.shared_memory for worker in workers)
+    best: dict[str, Capacity] = {}
+    for worker in workers:
+        for key in (worker.hardware, worker.shared_memory):
+            best[key] = Capacity(*map(max, best.get(key, worker.capacity), worker.capacity))
+
+    def corrected(worker: Worker) -> Capacity:
+        memory = worker.capacity.memory_bytes
+        if device := worker.shared_memory:
+            memory = best[device].memory_bytes // sharing[device]
+        speeds = best[worker.hardware] if worker.hardware else worker.capacity
+        return speeds._replace(memory_bytes=memory)
+
+    return {worker: corrected(worker) for worker in workers}
+
+
+def _weakest(group: Group, capacities: dict[Worker, Capacity]) -> Capacity:
+    return Capacity(*map(min, zip(*(capacities[worker] for worker in group), strict=True)))
+
+
+def _groups(
+    workers: Sequence[Worker], ranks: int, linked: Linked
+) -> tuple[dict[range, Group], list[Group]]:
+    """The groups that hold layers, with any lost rank replaced, and new groups of the rest."""
+    holders: dict[range, dict[int, Worker]] = {}
+    free = []
+    for worker in workers:
+        role = worker.holds
+        if role and role.ranks == ranks and role.rank not in holders.get(role.layers, ()):
+            holders.setdefault(role.layers, {})[role.rank] = worker
+        else:
+            free.append(worker)
+
+    def complete(group: dict[int, Worker]) -> Group | None:
+        """Fill the empty ranks from the free workers, on the same host where possible."""
+        present = list(group.values())
+        if not all(linked(present[0], other) for other in present[1:]):
+            return None
+        near = sorted(free, key=lambda worker: worker.host != present[0].host)
+        recruits = [w for w in near if all(linked(w, other) for other in present)]
+        if len(recruits) < ranks - len(group):
+            return None
+        filled = tuple(group.get(rank) or recruits.pop(0) for rank in range(ranks))
+        free[:] = [worker for worker in free if worker not in filled]
+        return filled
+
+    kept = {}
+    for layers, group in sorted(holders.items(), key=lambda item: -len(item[1])):
+        if filled := complete(group):
+            kept[layers] = filled
+        else:
+            free += group.values()
+    fresh = []
+    while len(free) >= ranks:
+        on_host = Counter(worker.host for worker in free)
+        leader = next((worker for worker in free if on_host[worker.host] >= ranks), free[0])
+        free.remove(leader)
+        if filled := complete({0: leader}):
+            fresh.append(filled)
+    return kept, fresh
+
+
+def _fill_gaps(
+    kept: dict[range, Group], fresh: list[Group], most: int, layers: int
+) -> tuple[list[Group], list[int]]:
+    """Order the groups by what they hold, with new ones in the gaps and then behind.
+
+    Also return the layer counts of that order, or none if it does not cover each layer once.
+    """
+    recruits = fresh[: max(0, most - len(kept))]
+    order, counts, covered = [], [], 0
+    for held in [*sorted(kept, key=lambda held: held.start), range(layers, layers)]:
+        if held.start > covered and recruits:
+            order.append(recruits.pop(0))
+            counts.append(held.start - covered)
+        if held:
+            order.append(kept[held])
+            counts.append(len(held))
+        covered = held.stop
+    order += [group for group in fresh if group not in order]
+    return order, counts if kept and sum(counts) == layers else []
+
+
+def _chain(groups: Sequence[Group], count: int, linked: Linked) -> list[Group]:
+    """Up to `count` of the groups, as near their order as the broken links allow."""
+    chain: list[Group] = []
+    rest = list(groups)
+    while len(chain) < count:
+        places = (
+            (group, at)
+            for group in rest
+            for at in range(len(chain), -1, -1)
+            if all(linked(group[0], other[0]) for other in chain[max(0, at - 1) : at + 1])
+        )
+        if (place := next(places, None)) is None:
+            break
+        chain.insert(place[1], place[0])
+        rest.remove(place[0])
+    return chain

@@ -1,0 +1,110 @@
+"""Sequences, from admission to retirement, and the KV blocks that they hold."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from ftcluster.spec import BLOCK_TOKENS, blocks_for
+from ftcoord.engine.blocks import BlockPool
+
+
+class Tokens:
+    """Ids that only grow, and the prefix-cache key of each full block of them."""
+
+    __slots__ = ("_keys", "ids")
+
+    def __init__(self, ids: array[int], keys: list[bytes] | None = None) -> None:
+        self.ids = ids
+        self._keys = keys or []
+
+    def copy(self) -> Tokens:
+        return Tokens(self.ids[:], self._keys[:])
+
+    def key(self, block: int) -> bytes:
+        """A hash of this block and all before it. It is cryptographic, as clients share a cache."""
+        keys = self._keys
+        while len(keys) <= block:
+            ids = self.ids[len(keys) * BLOCK_TOKENS : (len(keys) + 1) * BLOCK_TOKENS]
+            keys.append(blake2b(ids, digest_size=20, key=keys[-1] if keys else b"").digest())
+        return keys[block]
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    id: int  # fresh for each admission, so a late result or Stop cannot reach a successor
+    tokens: Tokens
+    blocks: array[int]
+    cacheable: bool
+    scheduled: int  # positions that have been sent
+    confirmed: int  # positions that every stage has computed
+    last_step: int = 0
+    opened: bool = False  # the last stage has been sent its Opening
+
+
+class Sequences:
+    """The books of one epoch."""
+
+    def __init__(self, blocks: int) -> None:
+        self.pool = BlockPool(blocks)
+        self.stops: dict[int, int] = {}  # owed to the stages: see Stop.last_steps
+        self._ids = itertools.count(1)
+
+    def admit(self, tokens: Tokens, cacheable: bool, reusable: int) -> Sequence | None:
+        """Give all the tokens blocks, or None. The cache may supply `reusable` positions."""
+        hits = array("i")
+        for index in range(reusable // BLOCK_TOKENS if cacheable else 0):
+            if (block := self.pool.find(tokens.key(index))) is None:
+                break
+            hits.append(block)
+        if blocks_for(len(tokens.ids)) - sum(map(self.pool.is_used, hits)) > self.pool.available:
+            return None
+        for block in hits:
+            self.pool.share(block)
+        known = len(hits) * BLOCK_TOKENS
+        sequence = Sequence(next(self._ids), tokens, hits, cacheable, known, known)
+        self.grow(sequence, len(tokens.ids))
+        return sequence
+
+    def fork(self, parent: Sequence) -> Sequence:
+        """A twin of a sequence that has nothing in flight. They share blocks until one writes."""
+        for block in parent.blocks:
+            self.pool.share(block)
+        tokens, blocks, known = parent.tokens.copy(), parent.blocks[:], parent.confirmed
+        return Sequence(next(self._ids), tokens, blocks, parent.cacheable, known, known)
+
+    def blocks_to_advance(self, group: list[Sequence]) -> int:
+        """How many blocks it takes for each of a group to write its next position."""
+        index = group[0].scheduled // BLOCK_TOKENS
+        if len(group) == 1:
+            return int(index == len(group[0].blocks))
+        return len(group) - len({s.blocks[index] for s in group if index < len(s.blocks)})
+
+    def advance(self, sequence: Sequence, copies: list[tuple[int, int]]) -> None:
+        """Make the block of the next position exist, and be this sequence's alone."""
+        index = sequence.scheduled // BLOCK_TOKENS
+        if index == len(sequence.blocks):
+            sequence.blocks.append(self.pool.allocate())
+        elif self.pool.is_shared(shared := sequence.blocks[index]):
+            sequence.blocks[index] = self.pool.allocate()
+            copies.append((shared, sequence.blocks[index]))
+            self.pool.release(shared)
+
+    def grow(self, sequence: Sequence, positions: int) -> None:
+        while len(sequence.blocks) < blocks_for(positions):
+            sequence.blocks.append(self.pool.allocate())
+
+    def confirm(self, sequence: Sequence, positions: int) -> None:
+        if sequence.cacheable:
+            for index in range(sequence.confirmed // BLOCK_TOKENS, positions // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.tokens.key(index))
+        sequence.confirmed = positions
+
+    def retire(self, sequence: Sequence) -> None:
+        """Free its blocks at once: stages run steps in order, so rows in flight finish first."""
+        for block in reversed(sequence.blocks):  # so that the cache forgets a prefix from its end
+            self.pool.release(block)
+        if sequence.last_step:
+            self.stops[sequence.id] = sequence.last_step

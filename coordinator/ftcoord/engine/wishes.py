@@ -1,0 +1,64 @@
+"""What the `stages` key asks for. It is a demand until the cluster first serves, then a wish."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from ftcluster.errors import UserError
+from ftcoord.engine.lineup import Lineup, Linked, Worker, as_written, choose
+from ftcoord.engine.placement import DoesNotFit, Placer
+
+
+class Written(Protocol):
+    """One stage of a manual split."""
+
+    @property
+    def workers(self) -> Sequence[str]: ...
+    @property
+    def layers(self) -> int: ...
+
+
+class Wishes:
+    """`launched` is the number of workers that the coordinator starts, and so waits for."""
+
+    def __init__(
+        self, placer: Placer, stages: Literal["auto"] | int | Sequence[Written], launched: int
+    ) -> None:
+        self.placer, self.stages, self.launched = placer, stages, launched
+        layers = placer.spec.layers
+        if isinstance(stages, int):
+            if stages > layers:
+                raise UserError(f"stages: {stages} is more than the model's {layers} layers")
+        elif stages != "auto" and (total := sum(stage.layers for stage in stages)) != layers:
+            raise UserError(f"stages: the layers add up to {total}, but the model has {layers}")
+
+    def choose(self, workers: list[Worker], linked: Linked, *, strict: bool = True) -> Lineup:
+        placer, stages = self.placer, self.stages
+        if stages == "auto":
+            fewest, most = 1, placer.spec.layers
+        elif isinstance(stages, int):
+            fewest = most = stages
+        else:
+            fewest = most = len(stages)
+            try:
+                return self._as_written(stages, workers, linked)
+            except DoesNotFit:
+                if strict:
+                    raise
+        needed = max(fewest * placer.ranks, self.launched) if strict else placer.ranks
+        if len(workers) < needed:
+            raise DoesNotFit(f"waiting for workers: {len(workers)} of {needed} are here")
+        return choose(placer, workers, linked, fewest if strict else 1, most)
+
+    def _as_written(
+        self, stages: Sequence[Written], workers: list[Worker], linked: Linked
+    ) -> Lineup:
+        named = {worker.name: worker for worker in workers}
+        if missing := [name for stage in stages for name in stage.workers if name not in named]:
+            raise DoesNotFit(f"waiting for workers: {', '.join(missing)}")
+        groups = [tuple(named[name] for name in stage.workers) for stage in stages]
+        links = [*itertools.pairwise(group[0] for group in groups)]
+        links += [(group[0], other) for group in groups for other in group[1:]]
+        if not all(itertools.starmap(linked, links)):
+            raise DoesNotFit("the workers cannot all reach each other")
+        return as_written(self.placer, workers, groups, [stage.layers for stage in stages])

@@ -1,0 +1,164 @@
+"""What the APIs see of the cluster. Everything here runs on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from ftcluster.v1.admin_pb2 import ClusterStatus
+from ftcoord.checkpoints import Checkpoint
+from ftcoord.cluster.cluster import Cluster
+from ftcoord.config import Config
+from ftcoord.engine.request import Request, Update
+from ftcoord.errors import RequestError, Unavailable
+
+log = logging.getLogger(__name__)
+
+
+Outcome = Literal["finished", "cancelled", "failed", "refused"]
+
+
+@dataclass
+class RequestRecord:
+    """How a request went. It holds no text, so it is safe to log."""
+
+    id: str
+    prompt_tokens: int
+    sequences: int
+    outcome: Outcome = "cancelled"
+    cached_tokens: int = 0
+    new_tokens: int = 0  # of all outputs
+    first_token_s: float | None = None
+    total_s: float = 0.0
+
+
+class Generation:
+    """A running request: iterate over its updates inside a `with`, whose end cancels it."""
+
+    def __init__(self, service: Service, request: Request) -> None:
+        self._service = service
+        self._began = time.monotonic()
+        self._record = RequestRecord(
+            request.id, len(request.prompt), max(request.n, request.beam_width)
+        )
+        self._unfinished = request.n
+        self._unread: dict[int, Update] = {}
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
+        try:
+            self._cluster = service.accepting()
+            self._ticket = self._cluster.submit(request, self._receive)
+        except RequestError as error:
+            self._error, self._record.outcome = error, "refused"
+            self._close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._unfinished:
+            self._cluster.cancel(self._ticket)
+            self._close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        return self._unread.pop(next(iter(self._unread)))
+
+    def _receive(self, update: Update | RequestError) -> None:
+        self._news.set()
+        record = self._record
+        if isinstance(update, RequestError):
+            self._error, record.outcome = update, "failed"
+            self._close()
+            return
+        if record.first_token_s is None:
+            record.first_token_s = time.monotonic() - self._began
+            record.cached_tokens = update.cached_tokens
+        record.new_tokens += len(update.picks)
+        self._service.tokens_generated += len(update.picks)
+        # The engine never waits for a reader. What a slow one has not read is merged.
+        if (earlier := self._unread.setdefault(update.index, update)) is not update:
+            earlier.picks += update.picks
+            earlier.text += update.text
+            earlier.finish, earlier.matched_stop = update.finish, update.matched_stop
+        self._unfinished -= update.finish is not None
+        if not self._unfinished:
+            record.outcome = "finished"
+            self._close()
+
+    def _close(self) -> None:
+        record, self._unfinished = self._record, 0
+        record.total_s = time.monotonic() - self._began
+        log.info(
+            "%s after %.2f s: %d tokens in, %d out%s",
+            *(record.outcome, record.total_s, record.prompt_tokens, record.new_tokens),
+            f": {self._error}" if self._error else "",
+            extra={"request_id": record.id},
+        )
+        for observer in self._service.observers:
+            observer(record)
+
+
+class Service:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.cluster: Cluster | None = None  # None until the checkpoint is open
+        self.opening = "opening the checkpoint"
+        self.closing = False
+        self.tokens_generated = 0
+        self.observers: list[Callable[[RequestRecord], None]] = []  # told when a request ends
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._opened().checkpoint
+
+    @property
+    def max_context(self) -> int:
+        return self._opened().engine.max_context
+
+    @property
+    def ready(self) -> bool:
+        return self.cluster is not None and self.cluster.control.ready and not self.closing
+
+    def submit(self, request: Request) -> Generation:
+        """Start a request. While a lost pipeline is being replaced, it waits."""
+        return Generation(self, request)
+
+    def accepting(self) -> Cluster:
+        cluster = self._opened()
+        if self.closing or not cluster.control.has_served:
+            raise Unavailable(self._reason())
+        return cluster
+
+    async def drain(self, name: str) -> None:
+        await self._opened().drain(name)
+
+    def status(self) -> ClusterStatus:
+        status = self.cluster.status() if self.cluster else ClusterStatus()
+        status.ready, status.reason = self.ready, self._reason()
+        status.model, status.tokens_generated = self.config.name, self.tokens_generated
+        return status
+
+    def _reason(self) -> str:
+        if self.closing:
+            return "the coordinator is shutting down"
+        return self.cluster.control.reason if self.cluster else self.opening
+
+    def _opened(self) -> Cluster:
+        if self.cluster is None:
+            raise Unavailable(self._reason())
+        return self.cluster

@@ -1,0 +1,135 @@
+"""Steps and their results as protobuf messages. Decoding checks that the parts add up."""
+
+from array import array
+from importlib.metadata import version
+from itertools import chain, islice
+
+import numpy as np
+
+from ftcluster.shards import Role
+from ftcluster.spec import blocks_for
+from ftcluster.steps import Candidate, Opening, Pick, Row, Sampling, Step, StepResult
+from ftcluster.v1 import cluster_pb2 as wire
+
+# Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
+VERSION = wire.Version(protocol=1, release=version("ftcluster"))
+
+_OPENING_FIELDS = ("sequence", "prompt_length", "output_index", "min_new_tokens", "top", "branches")
+_SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+class MalformedStep(ValueError):
+    pass
+
+
+def encode_role(role: Role) -> wire.Role:
+    first, count = role.layers.start, len(role.layers)
+    return wire.Role(first_layer=first, layer_count=count, rank=role.rank, ranks=role.ranks)
+
+
+def decode_role(role: wire.Role) -> Role:
+    return Role(range(role.first_layer, role.first_layer + role.layer_count), role.rank, role.ranks)
+
+
+def encode_step(step: Step) -> wire.Step:
+    rows = step.rows
+    heads = [(r.sequence, r.start, len(r.tokens), r.samples, r.span, r.anchor) for r in rows]
+    return wire.Step(
+        epoch=step.epoch,
+        number=step.number,
+        rows=array("q", chain.from_iterable(heads)).tobytes(),
+        tokens=b"".join([row.tokens for row in rows]),
+        blocks=b"".join([row.blocks for row in rows]),
+        copies=array("i", chain.from_iterable(step.copies)).tobytes(),
+        openings=map(_encode_opening, step.openings),
+        hidden_size=0 if step.activations is None else step.activations.shape[1],
+        activations=b"" if step.activations is None else step.activations.tobytes(),
+    )
+
+
+def decode_step(message: wire.Step) -> Step:
+    try:
+        heads = np.frombuffer(message.rows, np.int64).reshape(-1, 6).tolist()
+        copies = np.frombuffer(message.copies, np.int32).reshape(-1, 2).tolist()
+        tokens, blocks = array("i", message.tokens), array("i", message.blocks)
+        openings = [_decode_opening(opening) for opening in message.openings]
+        activations = None
+        if message.hidden_size:
+            shape = len(tokens), message.hidden_size
+            activations = np.frombuffer(message.activations, np.float32).reshape(shape)
+    except ValueError as error:
+        raise MalformedStep(f"an array has the wrong size: {error}") from None
+
+    rows, token, block = [], 0, 0
+    for sequence, start, length, *rest in heads:
+        if start < 0 or length < 1:
+            raise MalformedStep("a row is empty or starts before position 0")
+        own_tokens = tokens[token : (token := token + length)]
+        own_blocks = blocks[block : (block := block + blocks_for(start + length))]
+        rows.append(Row(sequence, start, own_tokens, own_blocks, *rest))
+    if (token, block) != (len(tokens), len(blocks)):
+        raise MalformedStep("the rows do not add up to the tokens and blocks")
+    pairs = [(source, target) for source, target in copies]
+    return Step(message.epoch, message.number, rows, pairs, openings, activations)
+
+
+def _encode_opening(opening: Opening) -> wire.Opening:
+    sampling = opening.sampling
+    return wire.Opening(
+        history=opening.history.tobytes(),
+        end_ids=opening.end_ids,
+        logit_bias=dict(sampling.logit_bias),
+        bad_words=[wire.Opening.Word(ids=word) for word in sampling.bad_words],
+        **{name: getattr(opening, name) for name in _OPENING_FIELDS},
+        **{name: getattr(sampling, name) for name in _SAMPLING_FIELDS},
+    )
+
+
+def _decode_opening(message: wire.Opening) -> Opening:
+    sampling = Sampling(
+        logit_bias=tuple(sorted(message.logit_bias.items())),
+        bad_words=tuple(tuple(word.ids) for word in message.bad_words),
+        **{name: getattr(message, name) for name in _SAMPLING_FIELDS},
+    )
+    return Opening(
+        history=array("i", message.history),
+        end_ids=tuple(message.end_ids),
+        sampling=sampling,
+        **{name: getattr(message, name) for name in _OPENING_FIELDS},
+    )
+
+
+def encode_result(result: StepResult) -> wire.StepResult:
+    heads: list[int] = []
+    candidates: list[tuple[int, float]] = []
+    scores: list[float] = []
+    for sequence, picks in result.picks.items():
+        for token, logprob, top, branches in picks:
+            heads += (sequence, len(top), len(branches))
+            candidates += ((token, logprob), *top)
+            for candidate, score in branches:
+                candidates.append(candidate)
+                scores.append(score)
+    return wire.StepResult(
+        epoch=result.epoch,
+        number=result.number,
+        picks=heads,
+        tokens=[token for token, _ in candidates],
+        logprobs=[logprob for _, logprob in candidates],
+        branch_scores=scores,
+    )
+
+
+def decode_result(message: wire.StepResult) -> StepResult:
+    candidates = map(Candidate, message.tokens, message.logprobs)
+    scores, heads = iter(message.branch_scores), iter(message.picks)
+    picks: dict[int, list[Pick]] = {}
+    for sequence, top_count, branch_count in zip(heads, heads, heads, strict=True):
+        chosen = next(candidates)
+        top = tuple(islice(candidates, top_count))
+        branches = tuple(zip(islice(candidates, branch_count), scores, strict=False))
+        picks.setdefault(sequence, []).append(Pick(*chosen, top, branches))
+    return StepResult(message.epoch, message.number, picks)

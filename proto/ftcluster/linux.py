@@ -1,0 +1,80 @@
+"""The calls and files that only Linux has."""
+
+import ctypes
+import math
+import os
+import signal
+from pathlib import Path
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when its parent ends, however that happens."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def return_freed_memory() -> None:
+    """Hand back to the system what loading left free inside glibc's heap."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def machine_id() -> str:
+    """The same for all processes that share this kernel's memory, containers included."""
+    return _read("/proc/sys/kernel/random/boot_id")
+
+
+def has_nvidia_card() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def processor_name() -> str:
+    lines = _read("/proc/cpuinfo").partition("\n\n")[0].splitlines()
+    return " ".join(
+        x.partition(":")[2].strip() for x in lines if x.startswith(("model", "CPU part"))
+    )
+
+
+def usable_cores() -> list[int]:
+    """One CPU of each physical core that this process may use: siblings share the vector units."""
+    cores: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), cpu)
+    return list(cores.values())
+
+
+def is_bound_to_cores() -> bool:
+    """Whether a launcher has confined this process to some of the machine's cores."""
+    return len(os.sched_getaffinity(0)) < (os.cpu_count() or 1)
+
+
+def cpu_quota() -> int | None:
+    """How many cores' worth of time the control group allows."""
+    quotas = [text.split() for text in _limits("cpu.max")]
+    return min((math.ceil(int(quota) / int(period)) for quota, period in quotas), default=None)
+
+
+def available_memory() -> int:
+    used = psutil.Process().memory_info().rss
+    allowed = [int(text) - used for text in _limits("memory.max")]
+    return min([psutil.virtual_memory().available, *allowed])
+
+
+def _limits(name: str) -> list[str]:
+    """A limit of this process's control group (version 2), and of each group above it."""
+    group = Path("/", _read("/proc/self/cgroup").rpartition("0::")[2])
+    values = [_read(f"/sys/fs/cgroup{folder}/{name}") for folder in (group, *group.parents)]
+    return [value for value in values if value and not value.startswith("max")]
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,3 @@
+from ftworker.cli import main
+
+main()

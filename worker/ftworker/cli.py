@@ -1,0 +1,103 @@
+"""The `ftworker` command."""
+
+import itertools
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import filelock
+import typer
+from typer import Option
+
+from ftcluster import linux
+from ftcluster.commands import run_command
+from ftcluster.errors import UserError
+from ftcluster.logs import setup_logging
+from ftcluster.network import Address
+from ftcluster.paths import default_cache_dir
+from ftcluster.security import Tls
+from ftcluster.sizes import format_bytes, parse_bytes
+
+log = logging.getLogger(__name__)
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def work(
+    gpu: Annotated[int | None, Option(min=0, help="The GPU to compute on.")] = None,
+    cpu: Annotated[bool, Option("--cpu", help="Compute on the CPU.")] = False,
+    coordinator: Annotated[
+        str, Option(envvar="FT_COORDINATOR", metavar="HOST:PORT", help="Its cluster_listen.")
+    ] = "127.0.0.1:8100",
+    name: Annotated[str | None, Option(help="Default: the host and the device.")] = None,
+    threads: Annotated[int | None, Option(min=1, max=1024, help="Default: one a core.")] = None,
+    memory: Annotated[
+        str | None, Option(metavar="8GiB", help="For weights and KV. Default: most that is free.")
+    ] = None,
+    cache_dir: Annotated[Path | None, Option(help="Where streamed weights are kept.")] = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Default: the first free port from 8101.")
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Where other workers reach this one.")
+    ] = None,
+    tls_cert: Annotated[Path | None, Option(help="This worker's certificate.")] = None,
+    tls_key: Annotated[Path | None, Option(help="Its private key.")] = None,
+    tls_ca: Annotated[Path | None, Option(help="The authority of the other daemons.")] = None,
+) -> None:
+    """Join a cluster and run one stage of its model. The secret comes from FT_CLUSTER_TOKEN."""
+    if parent := os.environ.get("FT_PARENT_PID"):
+        linux.die_with_parent(int(parent))
+    setup_logging("ftworker")
+    if cpu and gpu is not None:
+        raise UserError("give --gpu or --cpu, not both")
+    if name is not None and not (0 < len(name) <= 200 and name.isprintable()):
+        raise UserError("--name must be 1 to 200 printable characters")
+    tls = Tls(tls_cert, tls_key, tls_ca) if tls_cert or tls_key or tls_ca else None
+    if tls:
+        tls.server_credentials()
+    home = Address.parse(coordinator)
+    own, advertised = (Address.parse(text) if text else None for text in (listen, advertise))
+    budget = parse_bytes(memory) if memory else None
+    cache_dir = (cache_dir or default_cache_dir()).expanduser()
+
+    # Importing torch takes a second, which a mistyped flag should not have to wait for.
+    from ftworker.daemon import Daemon, Settings
+    from ftworker.device import open_device
+
+    # A thread that runs an op gets pinned, and the threads that it starts would inherit that.
+    with ThreadPoolExecutor(1) as aside:
+        device = aside.submit(open_device, gpu, cpu, threads, budget).result()
+    log.info("computing on %s, in %s", device.summary, format_bytes(device.offer.memory_bytes))
+    with _unique_name(f"{socket.gethostname().partition('.')[0]}-{device.label}", name) as name:
+        settings = Settings(name, home, own, advertised, cache_dir, tls)
+        raise typer.Exit(Daemon(settings, device, os.environ.get("FT_CLUSTER_TOKEN") or None).run())
+
+
+@contextmanager
+def _unique_name(stem: str, given: str | None) -> Iterator[str]:
+    """The given name, or else the first of stem, stem-2, … that no worker on this host holds."""
+    if given:
+        yield given
+        return
+    for number in itertools.count(1):
+        name = f"{stem}-{number}" if number > 1 else stem
+        lock = filelock.FileLock(Path(tempfile.gettempdir(), f"ftworker-{name}.lock"), timeout=0)
+        with suppress(filelock.Timeout, PermissionError):  # the second: another user's
+            lock.acquire()
+            break
+    try:
+        yield name
+    finally:
+        lock.release()
+
+
+def main() -> None:
+    run_command(app, "ftworker")

@@ -1,0 +1,234 @@
+"""The compute thread. It loads stages and runs steps, strictly in the order they arrived."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from ftcluster import codec, linux
+from ftcluster.manifest import Manifest
+from ftcluster.shards import Role
+from ftcluster.spec import ModelSpec
+from ftcluster.steps import Step, StepResult, Stop
+from ftcluster.v1 import cluster_pb2 as wire
+from ftops.check import check
+from ftops.ops import Ops
+from ftworker.hops import Dialer, Link
+from ftworker.model.decoder import Decoder
+from ftworker.model.parts import Parts
+from ftworker.model.runner import Alone, Runner
+from ftworker.ranks import Group, RanksLost
+from ftworker.stage import Counters, Stage
+from ftworker.validation import Bounds, check_step
+from ftworker.weights import WeightStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    spec: ModelSpec
+    manifest: Manifest
+
+
+class Coordinator(Protocol):
+    """The membership under which a seat was given."""
+
+    dialer: Dialer
+    own_host: str
+
+    def send(self, message: wire.WorkerMessage) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class Superseded(Exception):
+    """A newer plan has made this work pointless."""
+
+
+class Seat:
+    """All that a worker has for one epoch, except its weights."""
+
+    def __init__(self, coordinator: Coordinator, order: wire.Assign, device: torch.device) -> None:
+        self.coordinator, self.order, self.epoch = coordinator, order, order.seat.epoch
+        self.role = codec.decode_role(order.seat.role)
+        self.group = Group(self.role, device) if self.role.ranks > 1 else None
+        self.stage: Stage | None = None  # with `bounds`, set once it is loaded
+        self.bounds: Bounds | None = None
+        self.next: Link | None = None
+        self.followers: list[Link] = []
+        self.expected_step = 0
+        self.closed = False
+
+    def share(self, step: Step) -> None:
+        for link in self.followers:
+            link.send(step)
+
+    def report_link(self, peer: str, cause: str) -> None:
+        if not self.closed:
+            failure = wire.LinkFailed(epoch=self.epoch, peer=peer, cause=cause)
+            self.coordinator.send(wire.WorkerMessage(link_failed=failure))
+
+    def free(self) -> None:
+        for link in filter(None, [self.next, *self.followers]):
+            link.close()
+        self.stage = None
+
+
+class Executor:
+    def __init__(self, ops: Ops, weights: WeightStore) -> None:
+        self._ops, self._weights = ops, weights
+        self.counters = Counters()
+        self.seat: Seat | None = None
+        self.holds: tuple[str, Role] | None = None  # a model's id, and what is loaded of it
+        self.load_progress = 0.0
+        self.computing = False
+        self.progress = 0  # grows for as long as a step is not stuck
+        self._decoder: Decoder | None = None
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="compute", daemon=True).start()
+
+    def assign(self, coordinator: Coordinator, model: Model, order: wire.Assign) -> None:
+        self.vacate()
+        seat = self.seat = Seat(coordinator, order, self._ops.device)
+        self._tasks.put(partial(self._attempt, seat, partial(self._load, seat, model)))
+
+    def vacate(self) -> None:
+        """End the epoch: its queued steps are skipped, and the weights stay."""
+        seat, self.seat = self.seat, None
+        if seat:
+            seat.closed = True
+            if seat.group:
+                seat.group.close()
+            self._tasks.put(seat.free)
+
+    def release(self) -> None:
+        """Become a spare."""
+        self.vacate()
+        self._tasks.put(self._unload)
+
+    def receive(self, message: wire.Step) -> None:
+        """Queue a step, from any thread. One of another epoch is a straggler, and is discarded."""
+        seat = self.seat
+        if seat is None or seat.bounds is None or seat.epoch != message.epoch:
+            return
+        step = codec.decode_step(message)
+        check_step(step, seat.bounds)
+        if step.number != seat.expected_step:
+            raise codec.MalformedStep(f"step {step.number} came in place of {seat.expected_step}")
+        seat.expected_step += 1
+        self._tasks.put(partial(self._attempt, seat, partial(self._run, seat, step)))
+
+    def stop(self, stop: Stop) -> None:
+        if (seat := self.seat) and seat.epoch == stop.epoch and (stage := seat.stage):
+            stage.stop(stop)
+
+    def is_sound(self, timeout_s: float) -> bool:
+        """Whether the compute thread still answers, and its kernels are still right."""
+        verdict: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+        def examine() -> None:
+            try:
+                check(self._ops)
+            except Exception:
+                log.exception("the device failed its check")
+                verdict.put(False)
+            else:
+                verdict.put(True)
+
+        self._tasks.put(examine)
+        try:
+            return verdict.get(timeout=timeout_s)
+        except queue.Empty:
+            return False
+
+    def _work(self) -> None:
+        if self._ops.device.type == "cuda":
+            torch.cuda.set_device(self._ops.device)
+        while True:
+            self._tasks.get()()
+
+    def _attempt(self, seat: Seat, task: Callable[[], None]) -> None:
+        try:
+            if not seat.closed:
+                task()
+        except Superseded:
+            pass
+        except RanksLost as error:
+            name = seat.coordinator.dialer.name
+            seat.report_link("", f"{name} lost touch with the other ranks of its stage: {error}")
+        except Exception as error:
+            if not seat.closed:
+                seat.coordinator.fail(error)
+        finally:
+            self.computing = False
+
+    def _load(self, seat: Seat, model: Model) -> None:
+        role, order, coordinator = seat.role, seat.order, seat.coordinator
+
+        def report(share: float) -> None:
+            self.load_progress = (1 + share) / 2  # fetching was the first half
+            if seat.closed:
+                raise Superseded
+
+        began = time.perf_counter()
+        read = partial(self._weights.read, model.manifest)
+        parts = Parts(self._ops, model.spec, list(model.manifest.tensors), role, read)
+        if self.holds and (self.holds[0], self.holds[1][1:]) != (model.id, role[1:]):
+            self._unload()
+        decoder = self._decoder = self._decoder or Decoder(parts)
+        self.holds = model.id, role
+        decoder.load(parts, report)
+        linux.return_freed_memory()
+
+        if seat.group:
+            rendezvous = coordinator.dialer.resolve(order.rendezvous)
+            seat.group.connect(rendezvous, coordinator.own_host, seat.epoch)
+        sizes = {key: getattr(order, key) for key in ("step_tokens", "step_rows", "max_context")}
+        runner = Runner(
+            decoder,
+            blocks=order.blocks,
+            ranks=seat.group or Alone(),
+            progressed=self._progressed,
+            **sizes,
+        )
+        link = partial(Link, coordinator.dialer, counters=self.counters, failed=seat.report_link)
+        seat.next = link(order.seat.next) if order.seat.HasField("next") else None
+        seat.followers = [link(peer) for peer in order.seat.followers]
+        seat.stage = Stage(runner, self.counters, last=decoder.head is not None)
+        takes_activations = role.rank == 0 and role.layers.start > 0
+        seat.bounds = Bounds(
+            model.spec, runner.blocks, takes_activations=takes_activations, **sizes
+        )
+        first, last, took = role.layers[0], role.layers[-1], time.perf_counter() - began
+        log.info("took up layers %d-%d in %.1f s", first, last, took)
+        assigned = wire.Assigned(epoch=seat.epoch, blocks=runner.blocks)
+        coordinator.send(wire.WorkerMessage(assigned=assigned))
+
+    def _unload(self) -> None:
+        self._decoder = self.holds = None
+        self.load_progress = 0.0
+        linux.return_freed_memory()
+        torch.cuda.empty_cache()
+
+    def _run(self, seat: Seat, step: Step) -> None:
+        assert seat.stage is not None
+        self._progressed()
+        self.computing, began = True, time.perf_counter()
+        output = seat.stage.execute(step) if seat.role.rank else seat.stage.run(step, seat.share)
+        self.counters.busy_s += time.perf_counter() - began
+        if isinstance(output, StepResult):
+            seat.coordinator.send(wire.WorkerMessage(result=codec.encode_result(output)))
+        elif seat.next:
+            seat.next.send(output)
+
+    def _progressed(self) -> None:
+        self.progress += 1

@@ -1,0 +1,143 @@
+"""The links between workers: this worker's port, and its streams to others."""
+
+import queue
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from ftcluster import codec, network
+from ftcluster.errors import UserError
+from ftcluster.network import Address
+from ftcluster.security import Gate, Guard, Tls, bearer, cluster_rule
+from ftcluster.steps import Step
+from ftcluster.v1 import cluster_pb2 as wire
+from ftcluster.v1.cluster_pb2_grpc import HopServicer, HopStub, add_HopServicer_to_server
+from ftworker.stage import Counters
+
+_PORTS = range(8101, 8101 + 512)
+
+
+class Port(HopServicer):
+    """Listens for steps. A port of None is the first free one from 8101."""
+
+    def __init__(
+        self,
+        name: str,
+        receive: Callable[[wire.Step], None],
+        host: str,
+        port: int | None,
+        token: str | None,
+        tls: Tls | None,
+    ) -> None:
+        self._name, self._receive = name, receive
+        if not (token or Address(host, 0).is_loopback):
+            raise UserError(f"other hosts can reach {host}, so set FT_CLUSTER_TOKEN")
+        self._server = grpc.server(
+            ThreadPoolExecutor(64),
+            interceptors=[Guard(Gate(cluster_rule(token)))],
+            options=network.server_options(network.MAX_HOP_BYTES),
+        )
+        add_HopServicer_to_server(self, self._server)
+        checks = health.HealthServicer()
+        checks.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
+        *earlier, final = _PORTS if port is None else [port]
+        for candidate in earlier:
+            with suppress(UserError):
+                self.address = network.bind(self._server, Address(host, candidate), tls)
+                break
+        else:
+            self.address = network.bind(self._server, Address(host, final), tls)
+        self._server.start()
+
+    def Identify(self, request: wire.Empty, context: grpc.ServicerContext) -> wire.Identity:
+        return wire.Identity(name=self._name)
+
+    def Steps(
+        self, request_iterator: Iterator[wire.Step], context: grpc.ServicerContext
+    ) -> wire.Empty:
+        try:
+            for message in request_iterator:
+                self._receive(message)
+        except codec.MalformedStep as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return wire.Empty()
+
+
+@dataclass(frozen=True)
+class Dialer:
+    """How this worker calls others."""
+
+    name: str
+    coordinator_host: str
+    token: str | None
+    tls: Tls | None
+    timeout_s: float
+
+    def resolve(self, advertised: str) -> Address:
+        address = Address.parse(advertised)
+        return address._replace(host=self.coordinator_host) if address.is_wildcard else address
+
+    def channel(self, peer: wire.Peer) -> grpc.Channel:
+        return network.open_channel(self.resolve(peer.address), self.tls, self.timeout_s)
+
+    def fault(self, peer: wire.Peer) -> str | None:
+        """Try a link, and say what is wrong with it."""
+        with self.channel(peer) as channel:
+            try:
+                found = HopStub(channel).Identify(
+                    wire.Empty(), timeout=self.timeout_s, metadata=bearer(self.token)
+                )
+            except grpc.RpcError as error:
+                return self.describe(peer, error.details())
+        return None if found.name == peer.name else self.describe(peer, f"{found.name} is there")
+
+    def describe(self, peer: wire.Peer, cause: str | None) -> str:
+        return (
+            f"the link from {self.name} to {peer.name} at {self.resolve(peer.address)} is down "
+            f"({cause}); check the firewall, and that worker's --advertise"
+        )
+
+
+class Link:
+    """One ordered stream of steps. gRPC's own thread encodes and writes them."""
+
+    def __init__(
+        self,
+        dialer: Dialer,
+        peer: wire.Peer,
+        counters: Counters,
+        failed: Callable[[str, str], None],
+    ) -> None:
+        self._counters = counters
+        self._queue: queue.SimpleQueue[tuple[Step, float] | None] = queue.SimpleQueue()
+        self._channel = dialer.channel(peer)
+        self._closed = False
+
+        def ended(call: Any) -> None:
+            if not self._closed:
+                failed(peer.name, dialer.describe(peer, call.details()))
+
+        steps = HopStub(self._channel).Steps
+        self._call = steps.future(self._messages(), metadata=bearer(dialer.token))
+        self._call.add_done_callback(ended)
+
+    def send(self, step: Step) -> None:
+        self._queue.put((step, time.perf_counter()))
+
+    def close(self) -> None:
+        self._closed = True
+        self._queue.put(None)
+        self._channel.close()
+
+    def _messages(self) -> Iterator[wire.Step]:
+        for step, since in iter(self._queue.get, None):
+            yield codec.encode_step(step)
+            self._counters.hop_s += time.perf_counter() - since
+            self._counters.hops += 1

@@ -1,0 +1,150 @@
+"""One membership: the control stream from its Hello to its end, and the heartbeat."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+
+import grpc
+
+from ftcluster import codec
+from ftcluster.errors import UserError
+from ftcluster.manifest import Manifest
+from ftcluster.security import bearer
+from ftcluster.shards import shards_for
+from ftcluster.spec import ModelSpec
+from ftcluster.steps import Stop
+from ftcluster.v1 import cluster_pb2 as wire
+from ftcluster.v1.cluster_pb2_grpc import MembershipStub
+from ftworker.executor import Executor, Model, Superseded
+from ftworker.hops import Dialer
+from ftworker.weights import WeightStore
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BEAT_S = 0.25
+
+
+class Stuck(Exception):
+    pass
+
+
+class Session:
+    def __init__(
+        self,
+        executor: Executor,
+        weights: WeightStore,
+        dialer: Dialer,
+        own_host: str,
+        rendezvous_port: Callable[[], int],
+    ) -> None:
+        self._executor, self._weights, self._rendezvous_port = executor, weights, rendezvous_port
+        self.dialer, self.own_host = dialer, own_host
+        self.failure: Exception | None = None
+        self.dismissed = False
+        self.model: Model | None = None  # None until the coordinator has had a use for this worker
+        self._preparing: wire.Prepare | None = None
+        self._outbox: queue.SimpleQueue[wire.WorkerMessage | None] = queue.SimpleQueue()
+        self._ended = threading.Event()
+
+    def run(self, membership: MembershipStub, hello: wire.Hello) -> None:
+        """Obey the coordinator until the stream ends."""
+        self.send(wire.WorkerMessage(hello=hello))
+        orders = membership.Join(iter(self._outbox.get, None), metadata=bearer(self.dialer.token))
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        try:
+            for order in orders:
+                self._obey(order)
+        finally:
+            self._ended.set()
+            self._preparing = None
+            self._outbox.put(None)
+            orders.cancel()
+            self._executor.vacate()
+
+    def send(self, message: wire.WorkerMessage) -> None:
+        self._outbox.put(message)
+
+    def fail(self, error: Exception) -> None:
+        """Give up the membership, and tell the coordinator why."""
+        if self.failure is None:
+            self.failure = error
+            explained = isinstance(error, UserError | Stuck | grpc.RpcError)
+            first_line = str(error).partition("\n")[0][:500]
+            cause = first_line if explained else f"{type(error).__name__}: {first_line}"
+            log.error("leaving the cluster: %s", cause, exc_info=None if explained else error)
+            self.send(wire.WorkerMessage(failed=cause))
+
+    def _obey(self, order: wire.Order) -> None:
+        match order.WhichOneof("kind"):
+            case "step":
+                try:
+                    self._executor.receive(order.step)
+                except codec.MalformedStep as error:
+                    self.fail(error)
+            case "stop":
+                self._executor.stop(Stop(order.stop.epoch, dict(order.stop.last_steps)))
+            case "model":
+                spec = ModelSpec.model_validate_json(order.model.spec_json)
+                manifest = Manifest.model_validate_json(order.model.manifest_json)
+                self.model = Model(order.model.id, spec, manifest)
+            case "prepare":
+                prepare = self._preparing = order.prepare
+                threading.Thread(target=self._prepare, args=[prepare], daemon=True).start()
+            case "assign":
+                assert self.model is not None
+                self._executor.assign(self, self.model, order.assign)
+            case "release":
+                log.info("now a spare")
+                self._executor.release()
+            case "dismiss":
+                self.dismissed = True
+
+    def _prepare(self, order: wire.Prepare) -> None:
+        def report(share: float) -> None:
+            if self._preparing is not order:
+                raise Superseded
+            self._executor.load_progress = share / 2
+
+        assert self.model is not None
+        role, manifest = codec.decode_role(order.role), self.model.manifest
+        try:
+            for peer in [*order.followers, *([order.next] if order.HasField("next") else [])]:
+                if cause := self.dialer.fault(peer):
+                    failure = wire.LinkFailed(epoch=order.epoch, peer=peer.name, cause=cause)
+                    self.send(wire.WorkerMessage(link_failed=failure))
+                    return
+            self._weights.fetch(
+                manifest, shards_for(self.model.spec, manifest.tensors, role), report
+            )
+            port = self._rendezvous_port() if order.followers else 0
+            prepared = wire.Prepared(epoch=order.epoch, rendezvous_port=port)
+            self.send(wire.WorkerMessage(prepared=prepared))
+        except Superseded:
+            pass
+        except Exception as error:
+            self.fail(error)
+
+    def _beat(self) -> None:
+        """Report, and watch the compute thread. Beats are the clock, so a pause is no stall."""
+        executor, period_s = self._executor, min(_LONGEST_BEAT_S, self.dialer.timeout_s / 4)
+        progress, stalled_s = -1, 0.0
+        while not self._ended.wait(period_s):
+            seat = executor.seat
+            stage = seat.stage if seat else None
+            heartbeat = wire.Heartbeat(
+                live_sequences=len(stage.live) if stage else 0,
+                weight_bytes_received=self._weights.bytes_received,
+                load_progress=executor.load_progress,
+                **asdict(executor.counters),
+            )
+            self.send(wire.WorkerMessage(heartbeat=heartbeat))
+
+            waiting_for_others = seat and seat.group and seat.group.waiting
+            still = executor.computing and executor.progress == progress and not waiting_for_others
+            progress, stalled_s = executor.progress, stalled_s + period_s if still else 0.0
+            if seat and stalled_s > seat.order.stall_timeout_s:
+                self.fail(Stuck(f"a step has been stuck for {stalled_s:.1f} s"))

@@ -1,0 +1,108 @@
+"""One stage for one epoch, and the early-stop rule.
+
+A stage never decides that a sequence has ended, and never stops listening. It drops the rows of
+sequences that the coordinator has stopped, and **one step in is always one step out, even if
+every row was dropped**: the stages behind it and the coordinator are waiting for that step.
+
+A Stop may come early, late or twice. It names the last step that holds its sequence, so the
+sequence can be forgotten, along with the Stop, as soon as that step has passed.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import compress, islice
+from typing import Protocol
+
+import numpy as np
+
+from ftcluster.steps import Activations, Pick, Row, Step, StepResult, Stop
+from ftworker.history import History
+
+
+class Compute(Protocol):
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None: ...
+    def forward(self, rows: list[Row], activations: Activations | None) -> Activations: ...
+    def sample(
+        self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
+    ) -> list[Pick]: ...
+
+
+@dataclass
+class Counters:
+    tokens_computed: int = 0
+    stops_received: int = 0
+    rows_skipped: int = 0
+    busy_s: float = 0.0
+    hop_s: float = 0.0
+    hops: int = 0
+
+
+class Stage:
+    """`stop` may be called from another thread while `run` computes."""
+
+    def __init__(self, compute: Compute, counters: Counters, *, last: bool) -> None:
+        self._compute, self._counters, self._last = compute, counters, last
+        self._lock = threading.Lock()
+        self._finished = 0  # the number of the last step that has passed
+        self.stopped: dict[int, int] = {}
+        self.live: set[int] = set()
+        self.histories: dict[int, History] = {}
+
+    def stop(self, stop: Stop) -> None:
+        with self._lock:
+            self._counters.stops_received += len(stop.last_steps)
+            self.stopped.update(stop.last_steps)
+            self._release()
+
+    def run(self, step: Step, share: Callable[[Step], None] = lambda _: None) -> Step | StepResult:
+        """`share` hands the rows that remain to the stage's other ranks, which `execute` them."""
+        with self._lock:
+            step = self._without_stopped(step)
+            self.live.update(row.sequence for row in step.rows if step.number)
+        share(replace(step, openings=[], activations=None))
+        output = self.execute(step)
+        with self._lock:
+            self._finished = step.number
+            self._release()
+        return output
+
+    def execute(self, step: Step) -> Step | StepResult:
+        rows = step.rows
+        self._compute.copy_blocks(step.copies)  # a dropped row's copy may serve its twin
+        output = self._sample(step) if self._last else self._forward(step)
+        self._counters.tokens_computed += sum(len(row.tokens) for row in rows if step.number)
+        return output
+
+    def _forward(self, step: Step) -> Step:
+        activations = self._compute.forward(step.rows, step.activations) if step.rows else None
+        return replace(step, activations=activations)
+
+    def _sample(self, step: Step) -> StepResult:
+        rows, histories = step.rows, self.histories
+        for opening in step.openings:
+            histories[opening.sequence] = History(opening)
+        sampling = [row for row in rows if row.samples]
+        for row in sampling:
+            histories[row.sequence].extend(row)
+        picks = iter(self._compute.sample(rows, step.activations, histories) if rows else ())
+        by_sequence = {row.sequence: list(islice(picks, row.samples)) for row in sampling}
+        return StepResult(step.epoch, step.number, by_sequence)
+
+    def _without_stopped(self, step: Step) -> Step:
+        kept = [row.sequence not in self.stopped for row in step.rows]
+        if all(kept):
+            return step
+        self._counters.rows_skipped += kept.count(False)
+        activations = step.activations
+        if activations is not None:
+            activations = activations[np.repeat(kept, [len(row.tokens) for row in step.rows])]
+        openings = [opening for opening in step.openings if opening.sequence not in self.stopped]
+        rows = list(compress(step.rows, kept))
+        return replace(step, rows=rows, openings=openings, activations=activations)
+
+    def _release(self) -> None:
+        for sequence in [s for s, last in self.stopped.items() if last <= self._finished]:
+            del self.stopped[sequence]
+            self.live.discard(sequence)
+            self.histories.pop(sequence, None)

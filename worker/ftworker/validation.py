@@ -1,0 +1,60 @@
+"""Kernels trust their indices, so every step is checked before it gets near one."""
+
+import math
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from ftcluster.codec import MalformedStep
+from ftcluster.spec import ModelSpec
+from ftcluster.steps import Opening, Step
+
+
+@dataclass(frozen=True)
+class Bounds:
+    spec: ModelSpec
+    blocks: int
+    step_tokens: int
+    step_rows: int
+    max_context: int
+    takes_activations: bool
+
+
+def check_step(step: Step, bounds: Bounds) -> None:
+    rows, spec = step.rows, bounds.spec
+    tokens = np.frombuffer(b"".join([row.tokens for row in rows]), np.uint32)
+    blocks = np.frombuffer(b"".join([row.blocks for row in rows]), np.uint32)
+    _require(len(tokens) <= bounds.step_tokens and len(rows) <= bounds.step_rows, "is too large")
+    _require(tokens.max(initial=0) < spec.vocab_size, "has a token outside the vocabulary")
+    copied = all(0 <= block < bounds.blocks for block in chain.from_iterable(step.copies))
+    _require(copied and blocks.max(initial=0) < bounds.blocks, "has a block outside the KV cache")
+    for row in rows:
+        end = row.end
+        _require(end <= bounds.max_context, "has a row that runs past the context")
+        _require(0 <= row.samples <= len(row.tokens), "samples more positions than a row has")
+        _require(0 <= row.span <= end and 0 <= row.anchor < bounds.max_context, "cuts a span")
+
+    shape = None if step.activations is None else step.activations.shape
+    expected = (len(tokens), spec.hidden_size) if bounds.takes_activations and rows else None
+    _require(shape == expected, f"has activations of shape {shape}, not {expected}")
+    for opening in step.openings:
+        _check_opening(opening, spec.vocab_size)
+
+
+def _check_opening(opening: Opening, vocabulary: int) -> None:
+    sampling = opening.sampling
+    named = [*opening.end_ids, *chain(*sampling.bad_words), *dict(sampling.logit_bias)]
+    known = np.frombuffer(opening.history, np.uint32).max(initial=0) < vocabulary
+    _require(known and all(0 <= i < vocabulary for i in named), "names an unknown token")
+    _require(0 < opening.prompt_length <= len(opening.history), "has a history without a prompt")
+    _require(all(sampling.bad_words), "has an empty bad word")
+    _require(max(opening.top, opening.branches) <= vocabulary, "asks for too many candidates")
+    in_range = 0 <= sampling.temperature < math.inf and sampling.top_k >= 0
+    in_range &= 0 <= sampling.top_p <= 1 and 0 <= sampling.min_p <= 1
+    _require(in_range, "has a sampling setting out of range")
+
+
+def _require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise MalformedStep(f"the step {complaint}")
