@@ -15,6 +15,11 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+.venv-triton/installed: tests/triton/requirements.txt
+	$(PYTHON) -m venv .venv-triton
+	.venv-triton/bin/pip install --quiet --requirement $<
+	touch $@
+
 run: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" exec examples/quickstart.sh
 
