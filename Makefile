@@ -20,6 +20,21 @@ install: .venv/installed
 	.venv-triton/bin/pip install --quiet --requirement $<
 	touch $@
 
+# A machine with a GPU and no CUDA toolkit gets NVIDIA's compiler from PyPI.
+PYPI_NVCC := build/nvcc/nvidia/cu13/bin/nvcc
+ifeq ($(CUDACXX)$(shell command -v nvcc),)
+ifneq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
+export CUDACXX := $(CURDIR)/$(PYPI_NVCC)
+.venv/installed: $(PYPI_NVCC)
+endif
+endif
+
+# nvcc looks for its libraries in lib64, and the wheels put them in lib.
+$(PYPI_NVCC):
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --target build/nvcc 'cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]==13.0.*'
+	ln -sfn lib $(@D)/../lib64
+
 run: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" exec examples/quickstart.sh
 
