@@ -20,7 +20,7 @@ from ftcluster.errors import UserError
 from ftcluster.network import Address
 from ftcluster.security import AsyncGuard, Gate, Rule, cluster_rule
 from ftcluster.v1 import admin_pb2_grpc, inference_pb2_grpc
-from ftcoord.api import grpc_services, openai
+from ftcoord.api import dashboard, grpc_services, metrics, openai, triton
 from ftcoord.api.http import Edge
 from ftcoord.api.limits import MAX_BODY_BYTES
 from ftcoord.config import Config
@@ -33,11 +33,11 @@ def add_grpc_services(server: grpc.aio.Server, service: Service) -> list[str]:
     """Register each API's services, and return their names for health and reflection."""
     inference_pb2_grpc.add_InferenceServicer_to_server(grpc_services.Inference(service), server)
     admin_pb2_grpc.add_AdminServicer_to_server(grpc_services.Admin(service), server)
-    return ["ftcluster.v1.Inference", "ftcluster.v1.Admin"]
+    return ["ftcluster.v1.Inference", "ftcluster.v1.Admin", triton.add_service(server, service)]
 
 
 def http_routes(service: Service) -> list[Route]:
-    return [*openai.routes(service)]
+    return [route for api in (openai, triton, metrics, dashboard) for route in api.routes(service)]
 
 
 def client_gate(config: Config) -> Gate:
