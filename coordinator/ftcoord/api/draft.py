@@ -61,7 +61,6 @@ def check(draft: Draft, vocab_size: int, max_running: int) -> None:
     _check_stopping(draft, vocab_size)
     _check_range("top_logprobs", draft.top_logprobs, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
     _check_range("n", draft.n, 1, min(limits.MAX_OUTPUTS, max_running))
-    # Each step of a search ranks twice as many tokens as there are beams.
     widest = min(limits.MAX_BEAM_WIDTH, max_running, max(1, vocab_size // 2))
     _check_range("beam_width", draft.beam_width, 1, widest)
     steepest = limits.MAX_LENGTH_PENALTY

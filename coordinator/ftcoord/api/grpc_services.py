@@ -66,7 +66,8 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     ) -> pb.DetokenizeResponse:
         async with aborting(context):
             self._intake.check_model(request.model)
-            return pb.DetokenizeResponse(text=await self._intake.detokenize(request.ids))
+            text = await self._intake.detokenize(request.ids, skip_special_tokens=False)
+            return pb.DetokenizeResponse(text=text)
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.Model:
         async with aborting(context):

@@ -53,8 +53,8 @@ class Intake:
             return await off_loop(text.size, model.encode_chat, text)
         return await off_loop(len(text), model.encode, "text", text, add_special_tokens)
 
-    async def detokenize(self, ids: Sequence[int]) -> str:
-        return await off_loop(len(ids), self._model().decode, ids)
+    async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return await off_loop(len(ids), self._model().decode, ids, skip_special_tokens)
 
     def _model(self) -> "_Model":
         service = self._service
@@ -78,7 +78,7 @@ class _Model:
         end_ids = frozenset(draft.end_ids).union(
             () if draft.ignore_eos else self._checkpoint.end_ids
         )
-        self._check_bans(draft, end_ids)
+        self._check_choice_remains(draft, end_ids)
         prompt = self._prompt(draft)
         tokenizer = self._checkpoint.tokenizer if draft.wants_text or draft.stop else None
         return Request(
@@ -108,10 +108,10 @@ class _Model:
         check_text(field, text, self._max_characters)
         return self.tokenizer(field).encode(text, add_special_tokens=add_special_tokens)
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         check_count("ids", ids, self._max_characters)
         check_ids("ids", ids, self._vocab_size)
-        return self.tokenizer("ids").decode(ids, skip_special_tokens=False)
+        return self.tokenizer("ids").decode(ids, skip_special_tokens)
 
     def encode_chat(self, chat: Chat) -> Sequence[int]:
         tokenizer = self.tokenizer("messages")
@@ -184,13 +184,19 @@ class _Model:
         # Client libraries look for "maximum context length" to know that they should truncate.
         return f"the maximum context length is {self._max_context} tokens, output included"
 
-    def _check_bans(self, draft: Draft, end_ids: frozenset[int]) -> None:
+    def _check_choice_remains(self, draft: Draft, end_ids: frozenset[int]) -> None:
         banned = {word[-1] for word in draft.bad_words}
         if draft.min_new_tokens:
             banned |= end_ids
-        if self._vocab_size - len(banned) < (2 * draft.beam_width if draft.beam_width > 1 else 1):
+        if self._vocab_size - len(banned) < draft.beam_width:
             field = "bad_words" if draft.bad_words else "min_new_tokens"
             raise InvalidField(field, "could leave too few tokens to choose from")
+        # At each step, each beam offers one more continuation for every way that it could end.
+        endings = len(end_ids) + len(draft.stop_ids) + len(draft.stop)
+        most = min(limits.MAX_BEAM_ENDINGS, self._vocab_size - draft.beam_width - 1)
+        if draft.beam_width > 1 and endings > most:
+            problem = f"allows {most} end ids, stop strings and stop_ids in all, not {endings}"
+            raise InvalidField("beam_width", problem)
 
     def _sampling(self, draft: Draft) -> Sampling:
         settings: dict[str, Any] = {

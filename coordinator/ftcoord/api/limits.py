@@ -20,6 +20,7 @@ MAX_LOGIT_BIAS = 16_384
 
 MAX_OUTPUTS = 256  # n
 MAX_BEAM_WIDTH = 64
+MAX_BEAM_ENDINGS = 128  # end ids, stop strings and stop_ids together, in a beam search
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_CANDIDATES = 1 << 20  # prompt tokens times top_logprobs, when the prompt is scored
 
