@@ -1,0 +1,126 @@
+"""Opens a checkpoint. Whatever is cheap to check comes before the weights are fetched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftcluster.errors import UserError
+from ftcluster.manifest import Manifest
+from ftcluster.spec import Dtype, ModelSpec
+from ftcoord.checkpoints.architecture import Architecture, Shape
+from ftcoord.checkpoints.families import architecture_of
+from ftcoord.checkpoints.families.common import declared_dtype
+from ftcoord.checkpoints.formats import Contents, fetch_weights, read_contents
+from ftcoord.checkpoints.hub import open_repository
+from ftcoord.checkpoints.repository import Report, Repository, digest
+from ftcoord.checkpoints.settings import Settings
+from ftcoord.checkpoints.tokenizers import Tokenizer, load_tokenizer
+from ftcoord.config import Config
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The sampling that the model's makers ask for. None where they say nothing."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec
+    manifest: Manifest
+    tokenizer: Tokenizer | None
+    end_ids: frozenset[int]
+    defaults: Defaults
+
+
+def open_checkpoint(config: Config, report: Report) -> Checkpoint:
+    """Fetch what is missing and check it. `report` hears what is going on. Fails with UserError."""
+    with _explained():
+        repository = open_repository(config.model, config.revision, report)
+        settings, architecture = _read_config(repository)
+        generation = repository.settings("generation_config.json")
+        defaults = _defaults(generation)
+        report("loading the tokenizer")
+        tokenizer = _tokenizer(config, repository, report)
+        contents = read_contents(fetch_weights(repository))
+        report(f"checking the tensors of {repository}")
+        manifest = _manifest(repository, architecture, contents)
+
+    stored = declared_dtype(settings) or manifest.tensors["layers.0.query.weight"].dtype
+    spec = _resolved(architecture.spec, config, stored)
+    ends = {*settings.ids("eos_token_id"), *generation.ids("eos_token_id")}
+    ends |= tokenizer.end_ids if tokenizer else set()
+    end_ids = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
+    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults)
+
+
+def describe_checkpoint(config: Config) -> tuple[ModelSpec, dict[str, Shape]]:
+    """The spec and the canonical tensors' shapes, from the config alone."""
+    with _explained():
+        _, architecture = _read_config(
+            open_repository(config.model, config.revision, lambda _: None)
+        )
+    return _resolved(architecture.spec, config, architecture.spec.dtype), architecture.shapes()
+
+
+def _read_config(repository: Repository) -> tuple[Settings, Architecture]:
+    if "config.json" in repository.names:
+        settings = repository.settings("config.json")
+        return settings, architecture_of(settings)
+    cure = "name the folder that holds it"
+    if "adapter_config.json" in repository.names:
+        cure = "it is an adapter, so merge it into its base model first"
+    raise UserError(f"{repository} has no config.json; {cure}")
+
+
+def _tokenizer(config: Config, model: Repository, report: Report) -> Tokenizer | None:
+    if config.tokenizer == config.model:
+        return load_tokenizer(model, config.trust_remote_code)
+    repository = open_repository(config.tokenizer, "main", report)
+    if tokenizer := load_tokenizer(repository, config.trust_remote_code):
+        return tokenizer
+    raise UserError(f"{repository} holds no tokenizer; correct `tokenizer`, or leave it out")
+
+
+def _manifest(repository: Repository, architecture: Architecture, contents: Contents) -> Manifest:
+    tensors = architecture.locate(contents, repository.name)
+    # The layout counts too: a changed config can cut the same files into other tensors.
+    layout = Manifest(id="", files=(), tensors=tensors).model_dump_json()
+    version = repository.version([Path(file.path) for file in contents.files])
+    return Manifest(id=digest(version + layout), files=tuple(contents.files), tensors=tensors)
+
+
+def _resolved(spec: ModelSpec, config: Config, stored: Dtype) -> ModelSpec:
+    dtype = stored if config.dtype == "auto" else config.dtype
+    return spec.model_copy(update={"dtype": dtype, "quantization": config.quantization})
+
+
+def _defaults(generation: Settings) -> Defaults:
+    """As in transformers, the settings of a draw count only beside do_sample."""
+    penalty = (
+        generation.number("repetition_penalty") if "repetition_penalty" in generation else None
+    )
+    if not generation.flag("do_sample", False):
+        return Defaults(repetition_penalty=penalty)
+    top_k = generation.optional("top_k", int)
+    return Defaults(
+        temperature=generation.get("temperature", float, 1.0),
+        top_k=top_k and max(top_k, 0),  # some files write -1 for no limit
+        top_p=generation.optional("top_p", float),
+        min_p=generation.optional("min_p", float),
+        repetition_penalty=penalty,
+    )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None

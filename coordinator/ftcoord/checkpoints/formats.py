@@ -1,0 +1,123 @@
+"""Finds the tensors in weight files, without reading their values."""
+
+import json
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from ftcluster.errors import UserError
+from ftcluster.manifest import File, Stored, View
+from ftcluster.spec import DTYPE_BYTES, Dtype
+from ftcoord.checkpoints.pickles import read_pickled
+from ftcoord.checkpoints.repository import Repository
+from ftcoord.checkpoints.settings import Settings
+
+# In order of preference. Each may instead be in shards, which NAME.index.json lists.
+_FORMATS = ("model.safetensors", "pytorch_model.bin")
+_DTYPES: dict[str, Dtype] = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+}
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+class Contents:
+    """The tensors of a checkpoint's files, under their stored names."""
+
+    def __init__(self) -> None:
+        self.files: list[File] = []
+        self.tensors: dict[str, Stored] = {}
+        self.unreadable: dict[str, str] = {}  # why; it matters only if the model needs them
+
+    def names(self) -> list[str]:
+        return [*self.tensors, *self.unreadable]
+
+    def tensor(self, name: str) -> Stored:
+        if name in self.unreadable:
+            raise UserError(self.unreadable[name])
+        return self.tensors[name]
+
+    def add_file(self, path: Path) -> int:
+        """Register a file, and return its number."""
+        with path.open("rb") as stream:
+            if stream.read(64).startswith(b"version https://git-lfs"):
+                raise UserError(
+                    f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` there"
+                )
+        self.files.append(File.at(path))
+        return len(self.files) - 1
+
+
+def fetch_weights(repository: Repository) -> list[Path]:
+    """Fetch the files of one format only."""
+    for name in _FORMATS:
+        if name in repository.names:
+            return repository.fetch([name])
+        if (index := f"{name}.index.json") in repository.names:
+            shards = Settings.read(*repository.fetch([index])).get("weight_map", dict[str, str])
+            return repository.fetch(sorted(set(shards.values())))
+    raise UserError(
+        f"{repository} has no {' or '.join(_FORMATS)}, whole or in shards{_hint(repository.names)}"
+    )
+
+
+def read_contents(paths: Iterable[Path]) -> Contents:
+    contents = Contents()
+    for path in paths:
+        file = contents.add_file(path)
+        read = _read_safetensors if path.suffix == ".safetensors" else read_pickled
+        try:
+            with path.open("rb") as stream:
+                for name, (kind, view) in read(stream).items():
+                    _add(contents, path, name, kind, view._replace(file=file))
+        except (UserError, OSError):
+            raise
+        except Exception as error:  # a damaged header can fail a parser in any way
+            raise UserError(
+                f"{path} is truncated or damaged ({error}); delete it and fetch it again"
+            ) from None
+    return contents
+
+
+def _add(contents: Contents, path: Path, name: str, kind: str, view: View) -> None:
+    """Add a tensor whose strides count values."""
+    if kind not in _DTYPES or not view.shape or 0 in view.shape:
+        contents.unreadable[name] = (
+            f"{path} stores {name} as {kind} {list(view.shape)}; "
+            "use a checkpoint in float32, float16 or bfloat16"
+        )
+        return
+    item_bytes = DTYPE_BYTES[dtype := _DTYPES[kind]]
+    view = view._replace(strides=tuple(stride * item_bytes for stride in view.strides))
+    if min(view.offset, *view.shape, *view.strides) < 0:
+        raise ValueError(f"{name} has a negative size")
+    if view.offset + view.extent(item_bytes) > contents.files[view.file].size:
+        raise ValueError(f"{name} lies past its end")
+    contents.tensors[name] = Stored(dtype=dtype, views=(view,))
+
+
+def _read_safetensors(stream: BinaryIO) -> dict[str, tuple[str, View]]:
+    """The format is the length of a JSON header, the header, and the values."""
+    length = int.from_bytes(stream.read(8), "little")
+    if length > _MAX_HEADER_BYTES:
+        raise ValueError("it has no safetensors header")
+    header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        kind, (start, stop) = entry["dtype"], entry["data_offsets"]
+        view = View.row_major(0, 8 + length + start, entry["shape"], 1)
+        if kind in _DTYPES and view.extent(1) * DTYPE_BYTES[_DTYPES[kind]] != stop - start:
+            raise ValueError(f"the size of {name} does not match its shape")
+        tensors[name] = kind, view
+    return tensors
+
+
+def _hint(names: Collection[str]) -> str:
+    if any(name.endswith(".gguf") for name in names):
+        return "; GGUF is not supported, so name the model that it was made from"
+    return "; name a checkpoint that transformers saved"

@@ -1,0 +1,61 @@
+"""The files of a checkpoint or a tokenizer, wherever they come from."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from ftcluster.errors import UserError
+from ftcluster.lock import cache_lock
+from ftcoord.checkpoints.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str], None]
+
+
+class Repository:
+    """A folder that holds all the files it ever will. `hub.HubRepository` fetches on demand."""
+
+    def __init__(self, name: str, folder: Path, lock: Path, report: Report) -> None:
+        self.name, self.folder = name, folder
+        self.names: Collection[str] = {path.name for path in folder.iterdir() if path.exists()}
+        self._lock, self._report = lock, report
+
+    def __str__(self) -> str:
+        return self.name
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        for name in names:
+            if name not in self.names:
+                raise UserError(f"{self} lacks the file {name}; copy or fetch it again")
+        return [self.folder / name for name in names]
+
+    def settings(self, name: str) -> Settings:
+        """The settings in a JSON file, or none if there is no such file."""
+        if name in self.names:
+            self.fetch([name])
+        return Settings.read(self.folder / name)
+
+    def version(self, files: Sequence[Path]) -> str:
+        """Changes whenever the files do. Unlike the modification time, ctime cannot be set back."""
+        statuses = [(str(path), path.stat()) for path in files]
+        return repr([(p, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in statuses])
+
+    def locked(self) -> AbstractContextManager[None]:
+        """The one lock of this model, which every coordinator that shares the cache respects."""
+        told = None
+
+        def waiting(holder: str) -> None:
+            nonlocal told
+            if holder != told:
+                told = holder
+                log.info(line := f"waiting for {holder}, which holds the lock on {self}")
+                self._report(line)
+
+        return cache_lock(self._lock, waiting)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]

@@ -1,0 +1,85 @@
+"""A checkpoint's settings files, read as data. The classes that they name are never loaded."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from ftcluster.errors import UserError
+
+T = TypeVar("T")
+
+
+class Settings:
+    """Typed access that blames a bad value on its file and key. Null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values, self.origin = values, origin
+
+    @classmethod
+    def read(cls, path: Path) -> Settings:
+        """The settings in a JSON file, or none if there is no such file."""
+        try:
+            values = json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise UserError(f"{path} must hold a JSON object")
+        return cls(values, str(path))
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """The value of a key, which is required unless it has a default."""
+        if key not in self:
+            if default is None:
+                raise UserError(f"{self.origin} lacks the setting {key}")
+            return default
+        try:
+            return TypeAdapter(kind).validate_python(self.values[key])
+        except ValidationError as error:
+            raise self.refusal(key, error.errors()[0]["msg"].lower()) from None
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        return self.get(key, kind) if key in self else None
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.get(key, bool, default)
+
+    def size(self, *spellings: str, default: int | None = None) -> int:
+        key = next((key for key in spellings if key in self), spellings[0])
+        if (value := self.get(key, int, default)) < 1:
+            raise self.refusal(key, "it must be at least 1")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if not 0 < (value := self.get(key, float, default)) < math.inf:
+            raise self.refusal(key, "it must be a positive number")
+        return value
+
+    def ids(self, key: str) -> list[int]:
+        """A setting that holds one token id, several, or none."""
+        if isinstance(self.values.get(key), list):
+            return self.get(key, list[int])
+        return [self.get(key, int)] if key in self else []
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        if (value := self.get(key, str, default)) not in options:
+            raise self.refusal(key, f"the supported values are {', '.join(options)}")
+        return options[value]
+
+    def require(self, key: str, supported: bool | int) -> None:
+        """Refuse any other value of a setting that would change the output."""
+        if self.get(key, type(supported), supported) != supported:
+            raise self.refusal(key, f"only {json.dumps(supported)} is supported")
+
+    def refusal(self, key: str, reason: str) -> UserError:
+        value = json.dumps(self.values.get(key), ensure_ascii=False)
+        value = value if len(value) <= 80 else value[:77] + "..."
+        return UserError(f"{self.origin} sets {key} to {value}: {reason}")

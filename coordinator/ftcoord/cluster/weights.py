@@ -1,0 +1,55 @@
+"""Streams tensors to the workers that cannot see the checkpoint's files."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from ftcluster.errors import UserError
+from ftcluster.manifest import Manifest, Stored
+from ftcluster.shards import Shard
+from ftcluster.v1 import weights_pb2, weights_pb2_grpc
+
+# Small enough that a step which shares the connection never waits long behind a chunk.
+_CHUNK_BYTES = 1 << 20
+
+
+def add_weights_service(server: grpc.aio.Server, manifest: Callable[[], Manifest]) -> None:
+    weights_pb2_grpc.add_WeightsServicer_to_server(_Weights(manifest), server)
+
+
+class _Weights(weights_pb2_grpc.WeightsServicer):
+    def __init__(self, manifest: Callable[[], Manifest]) -> None:
+        self._manifest = manifest
+
+    async def ReadShard(
+        self, request: weights_pb2.ReadShardRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[weights_pb2.ShardChunk]:
+        manifest = self._manifest()
+        shard = Shard(request.name, request.axis, request.part, request.parts)
+        if request.manifest_id != manifest.id:
+            await context.abort(grpc.StatusCode.ABORTED, "the coordinator now serves other weights")
+        if not _exists(manifest, shard):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the model has no such shard")
+
+        crc32 = 0
+        try:
+            for block in manifest.locate(shard).in_file_order().row_blocks(_CHUNK_BYTES):
+                chunk = await asyncio.to_thread(_chunk, manifest, block, crc32)
+                crc32 = chunk.crc32
+                yield chunk
+        except UserError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+
+def _exists(manifest: Manifest, shard: Shard) -> bool:
+    shape = manifest.tensors[shard.name].shape if shard.name in manifest.tensors else ()
+    inside = shard.axis < len(shape) and shard.part < shard.parts
+    return inside and shape[shard.axis] % shard.parts == 0
+
+
+def _chunk(manifest: Manifest, block: Stored, crc32: int) -> weights_pb2.ShardChunk:
+    data = block.read(manifest.files).tobytes()
+    return weights_pb2.ShardChunk(data=data, crc32=zlib.crc32(data, crc32))

@@ -1,0 +1,178 @@
+"""Tiny random checkpoints, transformers as the reference, and a decoder run in this process."""
+
+from array import array
+from functools import lru_cache, partial
+from itertools import pairwise
+from pathlib import Path
+
+import grpc
+import tokenizers
+import torch
+import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from ftcluster.shards import Role
+from ftcluster.spec import blocks_for
+from ftcluster.steps import Opening, Row, Sampling
+from ftcoord.checkpoints import open_checkpoint
+from ftcoord.config import Config
+from ftworker.history import History
+from ftworker.model.decoder import Decoder
+from ftworker.model.parts import Parts
+from ftworker.model.runner import Alone, Runner
+from ftworker.weights import WeightStore
+
+# The tiny tokenizer: ids 0 to 255 are the bytes, 256 to 508 are merges, and then come these.
+# The models' tables have eight more rows than the tokenizer has ids, as real ones often do.
+START_ID, TURN_ID, END_ID = 509, 510, 511
+VOCAB_SIZE = 520
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|turn|>{{ message.role }}\n{{ message.content }}<|end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+_GPT = {"n_embd": 64, "n_layer": 4, "n_head": 4, "n_positions": 2048}
+_SIZES = {
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+}
+_LLAMA = _SIZES | {"intermediate_size": 160, "num_key_value_heads": 2}
+TINY_CONFIGS = {
+    "bloom": {"hidden_size": 64, "n_layer": 4, "n_head": 4},
+    "glm": _LLAMA | {"head_dim": 16},
+    "glm4": _LLAMA | {"head_dim": 16},
+    "gpt2": _GPT,
+    "gpt_neox": _SIZES | {"intermediate_size": 160},
+    "gptj": _GPT | {"rotary_dim": 8},
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 20},
+    "opt": _SIZES | {"ffn_dim": 160},
+    "phi3": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 32},
+}
+
+
+def tiny_checkpoint(family, folder, *, seed=0, **config_overrides) -> Path:
+    """Save a seeded random model of a transformers family, with the tiny tokenizer."""
+    ids = {"bos_token_id": START_ID, "eos_token_id": END_ID, "pad_token_id": None}
+    settings = TINY_CONFIGS[family] | ids | {"vocab_size": VOCAB_SIZE} | config_overrides
+    config = transformers.AutoConfig.for_model(family, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    _randomize(model, torch.Generator().manual_seed(seed))
+    transformers.logging.disable_progress_bar()
+    model.to(config_overrides.get("dtype", torch.float32)).save_pretrained(folder)
+    save_tiny_tokenizer(folder)
+    return Path(folder)
+
+
+@torch.no_grad()
+def _randomize(model, generator):
+    """The layers outweigh the embedding, or a tied head would only repeat the last token."""
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if name.endswith("bias"):
+            weight.copy_(0.1 * noise)
+        elif weight.ndim == 1:
+            weight.copy_(1 + 0.2 * noise)
+        elif any(table in name for table in ("embed", "wte", "wpe", "lm_head")):
+            weight.copy_(0.4 * noise)
+        else:
+            noise -= noise.mean(0)  # or an activation that is mostly positive favours one token
+            noise -= noise.mean(1, keepdim=True)
+            weight.copy_(1.4 * noise / model.config.hidden_size**0.5)
+
+
+def save_tiny_tokenizer(folder):
+    spelling = bytes_to_unicode()
+    pairs = [(a, b) for a in " etaoinshrd" for b in "etaoinshrdlucmfwypvbgkj"]
+    merges = [(spelling[ord(a)], b) for a, b in pairs]
+    pieces = [spelling[byte] for byte in range(256)] + [a + b for a, b in merges]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, merges)
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|start|>", "<|turn|>", "<|end|>"])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<|start|>",
+        eos_token="<|end|>",
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+@lru_cache(maxsize=2)
+def _reference_model(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+@torch.no_grad()
+def reference_greedy(model, prompt_ids, n):
+    """transformers' next n tokens and their log-probabilities, in float32, past any end id.
+
+    `model` is a name or a folder. The last two models stay loaded, so do not overwrite a folder.
+    """
+    network = _reference_model(str(model))
+    ids, logprobs, fed, past = [], [], list(prompt_ids), None
+    for _ in range(n):
+        output = network(torch.tensor([fed]), cache=past, use_cache=True)
+        logprob, token = output.logits[0, -1].log_softmax(-1).max(-1)
+        ids.append(int(token))
+        logprobs.append(float(logprob))
+        fed, past = ids[-1:], output.cache
+    return ids, logprobs
+
+
+def open_model(model, **settings):
+    """The Checkpoint of a name or a folder, under any further keys of cluster.yaml."""
+    return open_checkpoint(Config(model=str(model), **settings), lambda _: None)
+
+
+class LocalModel:
+    """A checkpoint on the given Ops, as a pipeline of Runners in this process."""
+
+    def __init__(self, model, ops, *, stages=1, max_context=256, **settings):
+        self.checkpoint = open_model(model, **settings)
+        self.spec, self.blocks = self.checkpoint.spec, blocks_for(max_context)
+        cuts = [self.spec.layers * stage // stages for stage in range(stages + 1)]
+        self.decoders = [self._load(ops, Role(range(a, b))) for a, b in pairwise(cuts)]
+        limits = {"step_tokens": max_context, "step_rows": 1, "max_context": max_context}
+        self.runners = [
+            Runner(decoder, blocks=self.blocks, ranks=Alone(), **limits)
+            for decoder in self.decoders
+        ]
+
+    def _load(self, ops, role):
+        manifest = self.checkpoint.manifest
+        with grpc.insecure_channel("127.0.0.1:0") as unused:  # the files are visible
+            read = partial(WeightStore(unused, (), Path()).read, manifest)
+            parts = Parts(ops, self.spec, list(manifest.tensors), role, read)
+            decoder = Decoder(parts)
+            decoder.load(parts)
+        return decoder
+
+    def greedy(self, prompt_ids, n):
+        """The next n tokens and their log-probabilities, past any end id."""
+        tokens, logprobs, computed = array("i", prompt_ids), [], 0
+        blocks, span, anchor = array("i", range(self.blocks)), 0, 0
+        if marks := self.spec.prefix_marks:
+            span = tokens.index(marks.begin)
+            anchor = next(tokens.index(mask) for mask in marks.masks if mask in tokens)
+        for _ in range(n):
+            rows = [Row(0, computed, tokens[computed:], blocks, 1, span, anchor)]
+            history = History(Opening(0, tokens[:], len(prompt_ids), Sampling()))
+            activations = None
+            for runner in self.runners[:-1]:
+                activations = runner.forward(rows, activations)
+            [pick] = self.runners[-1].sample(rows, activations, {0: history})
+            computed = len(tokens)
+            tokens.append(pick.token)
+            logprobs.append(pick.logprob)
+        return tokens[len(prompt_ids) :].tolist(), logprobs

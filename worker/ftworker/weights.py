@@ -1,0 +1,160 @@
+"""A worker's tensors: read from the checkpoint where it sees the very files, or else streamed.
+
+A streamed shard is cached as CACHE/weights-v1/MANIFEST_ID/NAME: its values in the checkpoint's
+order, then their CRC-32. The checksum is verified on every read, so a file that a power cut or a
+bad disk has damaged is fetched again, and no write has to wait for the disk.
+"""
+
+import os
+import secrets
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import grpc
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ftcluster.errors import UserError
+from ftcluster.lock import cache_lock
+from ftcluster.manifest import Manifest, Stored
+from ftcluster.shards import Shard
+from ftcluster.v1 import weights_pb2, weights_pb2_grpc
+
+_CACHE_FORMAT = "weights-v1"
+_CRC_BYTES = 4
+
+
+class WeightStore:
+    """`fetch` and `read` may run on different threads."""
+
+    def __init__(
+        self, channel: grpc.Channel, metadata: Sequence[tuple[str, str]], cache_dir: Path
+    ) -> None:
+        self._stub, self._metadata = weights_pb2_grpc.WeightsStub(channel), tuple(metadata)
+        self._root = cache_dir / _CACHE_FORMAT
+        self._always_stream = os.environ.get("FT_STREAM_WEIGHTS") == "1"
+        self.bytes_received = 0
+
+    def fetch(
+        self, manifest: Manifest, shards: Sequence[Shard], progress: Callable[[float], None]
+    ) -> None:
+        """Make shards local. `progress` hears the share done, and may raise to abandon the rest."""
+        sizes = {
+            shard: tensor.nbytes
+            for shard in shards
+            if not self._sees(manifest, tensor := manifest.locate(shard))
+        }
+        done, total = 0, sum(sizes.values())
+
+        def report(before: int, received: int) -> None:
+            progress((before + received) / total)
+
+        for shard, size in sizes.items():
+            self._fill(manifest, shard, partial(report, done))
+            done += size
+        progress(1.0)
+
+    def read(self, manifest: Manifest, shard: Shard) -> torch.Tensor:
+        """A shard as a contiguous host tensor of the stored dtype."""
+        tensor = manifest.locate(shard)
+        stored = tensor.in_file_order()
+        if self._sees(manifest, tensor):
+            data = stored.read(manifest.files).reshape(-1).view(np.uint8)
+        else:
+            data = self._read_streamed(manifest, shard)
+        values = torch.from_numpy(data).view(getattr(torch, tensor.dtype)).view(stored.shape)
+        return values.T.contiguous() if tensor.is_column_major else values
+
+    def _sees(self, manifest: Manifest, tensor: Stored) -> bool:
+        files = {manifest.files[view.file] for view in tensor.views}
+        return not self._always_stream and all(file.is_here() for file in files)
+
+    def _path(self, manifest: Manifest, shard: Shard) -> Path:
+        cut = f"-axis{shard.axis}-{shard.part}of{shard.parts}" if shard.parts > 1 else ""
+        return self._root / manifest.id / (shard.name + cut)
+
+    def _read_streamed(self, manifest: Manifest, shard: Shard) -> NDArray[np.uint8]:
+        path = self._path(manifest, shard)
+        for _ in range(3):
+            self._fill(manifest, shard, lambda _: None)
+            with self._explained(), suppress(FileNotFoundError):  # pruned just now
+                content = np.fromfile(path, np.uint8)
+                data, trailer = content[:-_CRC_BYTES], content[-_CRC_BYTES:]
+                if zlib.crc32(data.data) == int.from_bytes(trailer.tobytes()):
+                    return data
+                path.unlink()
+        raise UserError(f"{path} keeps failing its checksum; give --cache-dir another disk")
+
+    def _fill(self, manifest: Manifest, shard: Shard, report: Callable[[int], None]) -> None:
+        """Put a shard in the cache, unless it is there. `report` hears the bytes so far."""
+        path, size = self._path(manifest, shard), manifest.locate(shard).nbytes + _CRC_BYTES
+        report(0)
+        with self._explained():
+            while not _has_size(path, size):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with cache_lock(path.parent / "locks" / f"{path.name}.lock", lambda _: report(0)):
+                    if not _has_size(path, size):
+                        with _appearing(path) as file:
+                            self._receive(manifest, shard, file, report)
+
+    def _receive(
+        self, manifest: Manifest, shard: Shard, file: BinaryIO, report: Callable[[int], None]
+    ) -> None:
+        request = weights_pb2.ReadShardRequest(manifest_id=manifest.id, **shard._asdict())
+        call = self._stub.ReadShard(request, metadata=self._metadata)
+        crc32 = 0
+        try:
+            for chunk in call:
+                data = chunk.data
+                self.bytes_received += len(data)
+                if (crc32 := zlib.crc32(data, crc32)) != chunk.crc32:
+                    break
+                file.write(data)
+                report(file.tell())
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise UserError(f"on the coordinator: {error.details()}") from None
+            raise
+        finally:
+            call.cancel()
+        if file.tell() != manifest.locate(shard).nbytes:
+            raise UserError(f"{shard.name} arrived damaged; check the link to the coordinator")
+        file.write(crc32.to_bytes(_CRC_BYTES))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"cannot cache weights in {self._root}: {error.strerror}; "
+                "make room there, or choose another folder with --cache-dir"
+            ) from None
+
+
+def _has_size(path: Path, size: int) -> bool:
+    try:
+        return path.stat().st_size == size
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def _appearing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, and clear away what killed writers left."""
+    for stray in path.parent.glob(f"{path.name}.*.partial"):
+        stray.unlink(missing_ok=True)
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        # Where locks do nothing, another writer may have taken the draft for a stray.
+        with suppress(FileNotFoundError):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
