@@ -41,7 +41,7 @@ run: install
 test: install
 	$(BIN)/pytest -m 'not slow'
 
-test-slow: install
+test-slow: install .venv-triton/installed
 	$(BIN)/pytest -m slow
 
 lint: install
