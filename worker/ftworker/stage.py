@@ -30,6 +30,7 @@ class Compute(Protocol):
 
 @dataclass
 class Counters:
+    steps: int = 0
     tokens_computed: int = 0
     stops_received: int = 0
     rows_skipped: int = 0
@@ -68,10 +69,11 @@ class Stage:
         return output
 
     def execute(self, step: Step) -> Step | StepResult:
-        rows = step.rows
         self._compute.copy_blocks(step.copies)  # a dropped row's copy may serve its twin
         output = self._sample(step) if self._last else self._forward(step)
-        self._counters.tokens_computed += sum(len(row.tokens) for row in rows if step.number)
+        if step.number and step.rows:
+            self._counters.steps += 1
+            self._counters.tokens_computed += sum(len(row.tokens) for row in step.rows)
         return output
 
     def _forward(self, step: Step) -> Step:

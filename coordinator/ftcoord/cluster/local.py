@@ -26,16 +26,20 @@ def worker_arguments(config: Config, coordinator: Address) -> list[str]:
 
 
 async def run_local_worker(config: Config, coordinator: Address, index: int) -> None:
-    """Keep one worker running until it is drained, or this task is cancelled."""
     if coordinator.is_wildcard:
         coordinator = coordinator._replace(host=socket.gethostname() if config.tls else "127.0.0.1")
     command = [sys.executable, "-m", "ftworker", *worker_arguments(config, coordinator)]
-    environment = os.environ | {
+    environment = {
         "FT_CLUSTER_TOKEN": config.cluster_token or "",
-        "FT_PARENT_PID": str(os.getpid()),
         "LOCAL_RANK": str(index),
         "LOCAL_WORLD_SIZE": str(config.local_workers),
     }
+    await keep_running(f"local worker {index}", command, environment)
+
+
+async def keep_running(name: str, command: list[str], environment: dict[str, str]) -> None:
+    """Restart a child until it exits with status 0, or this task is cancelled."""
+    environment = os.environ | environment | {"FT_PARENT_PID": str(os.getpid())}
     pause_s, first = 0.0, True
     while True:
         began = time.monotonic()
@@ -52,8 +56,8 @@ async def run_local_worker(config: Config, coordinator: Address, index: int) -> 
         if status == 0:
             return
         if status == 2 and first:
-            raise UserError(f"local worker {index} cannot start; its own error is above")
+            raise UserError(f"{name} cannot start; its own error is above")
         lasted = time.monotonic() - began > _LONGEST_PAUSE_S
         pause_s, first = 0 if lasted else min(pause_s + 1, _LONGEST_PAUSE_S), False
-        log.warning("local worker %d ended with status %d; starting it again", index, status)
+        log.warning("%s ended with status %d; starting it again", name, status)
         await asyncio.sleep(pause_s)

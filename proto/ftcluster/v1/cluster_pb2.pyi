@@ -234,6 +234,7 @@ class Heartbeat(_message.Message):
     HOP_S_FIELD_NUMBER: _builtins.int
     HOPS_FIELD_NUMBER: _builtins.int
     LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     live_sequences: _builtins.int
     tokens_computed: _builtins.int
     stops_received: _builtins.int
@@ -243,6 +244,7 @@ class Heartbeat(_message.Message):
     hop_s: _builtins.float
     hops: _builtins.int
     load_progress: _builtins.float
+    steps: _builtins.int
     def __init__(
         self,
         *,
@@ -255,10 +257,11 @@ class Heartbeat(_message.Message):
         hop_s: _builtins.float = ...,
         hops: _builtins.int = ...,
         load_progress: _builtins.float = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "rows_skipped", b"rows_skipped", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

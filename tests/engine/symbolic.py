@@ -1,0 +1,143 @@
+"""A model whose KV contents are hashes of the tokens so far, so that any wrong read shows."""
+
+from functools import reduce
+
+import numpy as np
+
+from ftcluster.spec import BLOCK_TOKENS, ModelSpec
+from ftcluster.steps import Candidate, Pick
+from ftcoord.engine.placement import Placer
+
+VOCABULARY, LAYERS, POISON = 12, 8, 11
+
+
+def make_spec(layers=LAYERS, hidden_size=1, **fields):
+    sizes = {"heads": 1, "kv_heads": 1, "head_size": 1, "mlp_size": 1, "max_positions": 4096}
+    return ModelSpec(
+        **{"vocab_size": VOCABULARY, **sizes, **fields},
+        hidden_size=hidden_size,
+        layers=layers,
+        dtype="float32",
+        norm="rms",
+        norm_eps=1e-5,
+        activation="silu",
+        attention_scales=(1.0,) * layers,
+        windows=(0,) * layers,
+    )
+
+
+def make_placer(spec, *, layer_values=1000, table_values=1000, ranks=1, **settings):
+    shapes = {f"layers.{n}.up.weight": (layer_values, 1) for n in range(spec.layers)}
+    shapes["embedding.weight"] = (table_values, 1)
+    settings = {"max_context": None, "kv_cache_tokens": None, "max_running": 256} | settings
+    return Placer(spec, shapes, ranks=ranks, **settings)
+
+
+def fold(state, token):
+    return hash((state, token)) & 0xFFFFFF  # exact in float32
+
+
+def state_of(tokens):
+    return reduce(fold, tokens, 0)
+
+
+def logprob(state, token):
+    """Multiples of 2^-12, so that sums are exact."""
+    return -(hash((state, token, 0)) % 40_000) / 4096
+
+
+def next_token(state, last, seed):
+    """Mostly a function of the last token, so that guesses often hold and sometimes miss."""
+    return (3 * last + 1) % POISON if state % 5 else hash((state, seed)) % POISON
+
+
+def ranked(state):
+    return sorted(
+        (Candidate(t, logprob(state, t)) for t in range(POISON)), key=lambda c: -c.logprob
+    )
+
+
+class Crash(Exception):
+    pass
+
+
+class SymbolicCompute:
+    def __init__(self):
+        self.slots = {}  # (block, offset) to (the state before, the state after)
+
+    def copy_blocks(self, copies):
+        for source, target in copies:
+            for offset in range(BLOCK_TOKENS):
+                self.slots[target, offset] = self.slots.get((source, offset))
+
+    def forward(self, rows, activations):
+        states = []
+        for row in rows:  # as in a kernel, all rows write before any reads
+            if POISON in row.tokens:
+                raise Crash
+            state = self._read(row, row.start - 1)[1] if row.start else 0
+            for position, token in enumerate(row.tokens, row.start):
+                self.slots[self._slot(row, position)] = (state, state := fold(state, token))
+                states.append(state)
+        for row in rows:
+            chain = [self._read(row, position) for position in range(row.end)]
+            assert [0, *(after for _, after in chain[:-1])] == [b for b, _ in chain], "stale block"
+        output = np.array(states, np.float32)[:, None]
+        assert activations is None or np.array_equal(activations, output), "wrong activations"
+        return output
+
+    def sample(self, rows, activations, histories):
+        self.forward(rows, activations)
+        picks = []
+        for row in rows:
+            for position in range(row.end - row.samples + 1, row.end + 1):
+                history, state = histories[row.sequence], self._read(row, position - 1)[1]
+                assert state_of(history.tokens[:position]) == state, "wrong history"
+                opening, token = history.opening, history.given(position)
+                if token is None:
+                    seed = (opening.sampling.seed, opening.output_index)
+                    token = next_token(state, history.tokens[position - 1], seed)
+                branches = tuple((c, c.logprob) for c in ranked(state)[: opening.branches])
+                picks.append(Pick(token, logprob(state, token), (), branches))
+        return picks
+
+    def _slot(self, row, position):
+        return row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    def _read(self, row, position):
+        content = self.slots.get(self._slot(row, position))
+        assert content, "read of a slot that was never written"
+        return content
+
+
+def expected_sample(request, index):
+    """An output's (token, logprob) pairs, computed with no engine, stage or cache."""
+    tokens, output = list(request.prompt), []
+    while len(output) < request.max_new_tokens:
+        state = state_of(tokens)
+        tokens.append(token := next_token(state, tokens[-1], (request.sampling.seed, index)))
+        output.append((token, logprob(state, token)))
+        if token in request.end_ids:
+            break
+    return output
+
+
+def expected_beams(request):
+    width, beams, ended = request.beam_width, [(0.0, [])], []
+    for length in range(1, request.max_new_tokens + 1):
+        offers = [
+            (score + candidate.logprob, [*output, tuple(candidate)])
+            for score, output in beams
+            for candidate in ranked(state_of([*request.prompt, *(t for t, _ in output)]))
+        ]
+        offers.sort(key=lambda offer: -offer[0])
+
+        def ends(output):
+            return output[-1][0] in request.end_ids or len(output) == request.max_new_tokens
+
+        ended += [(score / length, output) for score, output in offers[:width] if ends(output)]
+        ended = sorted(ended, key=lambda beam: -beam[0])[:width]
+        beams = [offer for offer in offers if not ends(offer[1])][:width]
+        if not beams or (len(ended) == width and beams[0][0] / length <= ended[-1][0]):
+            break
+    return [output for _, output in ended]

@@ -1,0 +1,84 @@
+"""No schedule hangs, leaks, reads a stale block or changes an output."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ftcoord.engine.scheduler import Scheduler
+from ftcoord.engine.sequences import Sequences
+from ftworker.stage import Stage
+from tests.engine.simulation import Simulation
+
+seeds, stages = st.integers(0, 2**32), st.integers(1, 8)
+examples = settings(max_examples=80, deadline=None, derandomize=True)
+
+
+@examples
+@given(seeds, stages)
+def test_stops_cancels_and_a_tight_cache(seed, stages):
+    Simulation(seed, stages).run()
+
+
+@examples
+@given(seeds, stages, st.integers(1, 8))
+def test_workers_that_are_lost_restarted_added_drained_and_cut_off(seed, stages, faults):
+    Simulation(seed, stages, faults=faults).run()
+
+
+@examples
+@given(seeds, stages, st.integers(0, 2))
+def test_a_request_that_crashes_stages_fails_alone(seed, stages, faults):
+    Simulation(seed, stages, faults=faults, poison=True).run()
+
+
+@pytest.mark.slow
+def test_many_more_schedules():
+    for seed in range(800):
+        Simulation(seed, 1 + seed % 8, faults=seed % 7, poison=seed % 5 == 0).run()
+
+
+def run_until_caught(**options):
+    for seed in range(300):
+        Simulation(seed, 3, **options).run()
+
+
+def test_it_catches_a_stage_that_swallows_an_emptied_step():
+    class Swallowing(Stage):
+        def execute(self, step):
+            return super().execute(step) if step.rows else None
+
+    with pytest.raises(AssertionError, match="hang"):
+        run_until_caught(stage_type=Swallowing)
+
+
+def test_it_catches_a_stage_that_keeps_a_late_stop():
+    class Hoarding(Stage):
+        def stop(self, stop):
+            self.stopped.update(stop.last_steps)
+
+    with pytest.raises(AssertionError, match="leaked"):
+        run_until_caught(stage_type=Hoarding)
+
+
+def test_it_catches_beams_that_write_to_a_block_they_have_not_copied(monkeypatch):
+    advance = Sequences.advance
+    monkeypatch.setattr(Sequences, "advance", lambda self, sequence, _: advance(self, sequence, []))
+    with pytest.raises(AssertionError, match=r"stale block|never written"):
+        run_until_caught()
+
+
+def test_its_schedules_reach_the_hard_cases(monkeypatch):
+    preempt, preempted = Scheduler.preempt, []
+
+    def counting(self, job):
+        preempted.append(job in self.running)
+        preempt(self, job)
+
+    monkeypatch.setattr(Scheduler, "preempt", counting)
+    runs = [Simulation(seed, 3).run() for seed in range(30)]
+    clients = [client for run in runs for client in run.clients]
+    assert any(preempted)
+    assert any(p.counters.rows_skipped for run in runs for p in run.processes.values())
+    assert any(client.ticket.cached_tokens for client in clients)
+    assert any(client.cancelled and client.outputs for client in clients)
+    assert any(Simulation(seed, 3, faults=3).run().control.failovers for seed in range(30))

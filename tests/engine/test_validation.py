@@ -1,0 +1,75 @@
+"""A malformed step never gets near a kernel."""
+
+from array import array
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ftcluster import codec
+from ftcluster.steps import Opening, Row, Sampling, Step
+from ftworker.validation import Bounds, check_step
+from tests.engine.symbolic import VOCABULARY, make_spec
+
+BOUNDS = Bounds(make_spec(hidden_size=3), 4, 8, 2, 32, takes_activations=True)
+ROW = Row(1, 15, array("i", [1, 2]), array("i", [3, 0]), samples=1)
+OPENING = Opening(1, array("i", [5] * 17), 17, Sampling(0.5, logit_bias=((2, 1.5),)), end_ids=(3,))
+STEP = Step(7, 1, [ROW], [(1, 2)], [OPENING], np.ones((2, 3), np.float32))
+
+
+def receive(message):
+    check_step(step := codec.decode_step(message), BOUNDS)
+    return step
+
+
+def with_row(**changes):
+    return replace(STEP, rows=[ROW._replace(**changes)])
+
+
+def with_opening(**changes):
+    return replace(STEP, openings=[replace(OPENING, **changes)])
+
+
+def test_a_good_step_arrives_as_it_was_sent():
+    step = receive(codec.encode_step(STEP))
+    assert np.array_equal(step.activations, STEP.activations)
+    assert replace(step, activations=None) == replace(STEP, activations=None)
+
+
+@pytest.mark.parametrize(
+    ("step", "complaint"),
+    [
+        (with_row(tokens=array("i", [1, VOCABULARY])), "outside the vocabulary"),
+        (with_row(tokens=array("i", [1, -1])), "outside the vocabulary"),
+        (with_row(blocks=array("i", [3, 4])), "outside the KV cache"),
+        (with_row(blocks=array("i", [-1, 0])), "outside the KV cache"),
+        (with_row(blocks=array("i", [3])), "do not add up"),
+        (with_row(start=-1), "before position 0"),
+        (with_row(start=31, blocks=array("i", [0, 1, 2])), "past the context"),
+        (with_row(samples=3), "more positions"),
+        (with_row(span=18), "cuts a span"),
+        (replace(STEP, rows=[ROW] * 3, activations=None), "too large"),
+        (replace(STEP, copies=[(0, 4)]), "outside the KV cache"),
+        (replace(STEP, activations=None), "activations"),
+        (replace(STEP, activations=np.ones((2, 4), np.float32)), "activations"),
+        (replace(STEP, activations=np.ones((3, 3), np.float32)), "wrong size"),
+        (with_opening(end_ids=(VOCABULARY,)), "unknown token"),
+        (with_opening(prompt_length=18), "without a prompt"),
+        (with_opening(top=VOCABULARY + 1), "too many candidates"),
+        (with_opening(sampling=Sampling(float("nan"))), "out of range"),
+        (with_opening(sampling=Sampling(bad_words=((),))), "empty bad word"),
+    ],
+)
+def test_a_bad_step_is_refused(step, complaint):
+    with pytest.raises(codec.MalformedStep, match=complaint):
+        receive(codec.encode_step(step))
+
+
+@pytest.mark.parametrize("field", ["rows", "tokens", "blocks", "copies", "activations"])
+def test_a_truncated_array_is_refused(field):
+    message = codec.encode_step(STEP)
+    whole = getattr(message, field)
+    for length in range(1, len(whole)):
+        setattr(message, field, whole[:length])
+        with pytest.raises(codec.MalformedStep):
+            receive(message)
