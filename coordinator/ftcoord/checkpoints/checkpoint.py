@@ -8,6 +8,7 @@ from pathlib import Path
 from ftcluster.errors import UserError
 from ftcluster.manifest import Manifest
 from ftcluster.spec import Dtype, ModelSpec
+from ftcoord.checkpoints import fastertransformer
 from ftcoord.checkpoints.architecture import Architecture, Shape
 from ftcoord.checkpoints.families import architecture_of
 from ftcoord.checkpoints.families.common import declared_dtype
@@ -48,9 +49,13 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
         defaults = _defaults(generation)
         report("loading the tokenizer")
         tokenizer = _tokenizer(config, repository, report)
-        contents = read_contents(fetch_weights(repository))
+        if fastertransformer.wrote(repository):
+            contents = fastertransformer.read_contents(repository, architecture)
+        else:
+            contents = read_contents(fetch_weights(repository))
         report(f"checking the tensors of {repository}")
         manifest = _manifest(repository, architecture, contents)
+        repository.keep()
 
     stored = declared_dtype(settings) or manifest.tensors["layers.0.query.weight"].dtype
     spec = _resolved(architecture.spec, config, stored)
@@ -70,13 +75,18 @@ def describe_checkpoint(config: Config) -> tuple[ModelSpec, dict[str, Shape]]:
 
 
 def _read_config(repository: Repository) -> tuple[Settings, Architecture]:
+    if fastertransformer.wrote(repository):
+        settings = fastertransformer.read_config(repository)
+        return settings, fastertransformer.architecture_of(settings, repository)
     if "config.json" in repository.names:
         settings = repository.settings("config.json")
         return settings, architecture_of(settings)
     cure = "name the folder that holds it"
     if "adapter_config.json" in repository.names:
         cure = "it is an adapter, so merge it into its base model first"
-    raise UserError(f"{repository} has no config.json; {cure}")
+    elif folders := sorted(name for name in repository.names if name.endswith("-gpu")):
+        cure = f"name its folder {folders[0]}"
+    raise UserError(f"{repository} has no config.json or config.ini; {cure}")
 
 
 def _tokenizer(config: Config, model: Repository, report: Report) -> Tokenizer | None:
@@ -84,6 +94,7 @@ def _tokenizer(config: Config, model: Repository, report: Report) -> Tokenizer |
         return load_tokenizer(model, config.trust_remote_code)
     repository = open_repository(config.tokenizer, "main", report)
     if tokenizer := load_tokenizer(repository, config.trust_remote_code):
+        repository.keep()
         return tokenizer
     raise UserError(f"{repository} holds no tokenizer; correct `tokenizer`, or leave it out")
 

@@ -2,10 +2,10 @@
 
 import logging
 import re
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -15,13 +15,14 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from ftcluster.errors import UserError
-from ftcoord.checkpoints.progress import Progress, counter, size_text
-from ftcoord.checkpoints.repository import Report, Repository, digest
+from ftcluster.sizes import format_bytes
+from ftcoord.checkpoints.progress import Progress, counter
+from ftcoord.checkpoints.repository import Report, Repository, digest, names_in
 
 log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_PATIENCE_S = 5  # for the hub's first answer, before the cache is used instead
+_PATIENCE_S = 10  # for the hub's first answer, before the cache is used instead
 
 
 class _HubDown(Exception):
@@ -48,12 +49,16 @@ class HubRepository(Repository):
         storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
         self.name, self._revision, self._storage = name, revision, storage
         self._lock, self._report = _lock_path(storage.name), report
+        self._reference = storage / "refs" / revision  # holds the commit that it last named
+        self._offline = False
         report(f"looking up {name}")
         try:
-            self._sizes = self._pin()
+            self._pin()
         except (httpx2.TransportError, errors.OfflineModeIsEnabled, _HubDown) as error:
-            self._sizes = self._pin_cached(error)
-        self.names = self._sizes.keys()
+            self._pin_cached(error)
+
+    def __str__(self) -> str:
+        return f"the cached copy of {self.name}" if self._offline else self.name
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         paths = super().fetch(names)
@@ -63,32 +68,33 @@ class HubRepository(Repository):
                     self._download(missing)
         return paths
 
-    def version(self, files: Sequence[Path]) -> str:
-        return f"{self.name}@{self.folder.name}"
+    def keep(self) -> None:
+        if self._cached_folder() == self.folder:
+            return
+        draft = self._reference.with_name(f"{self._reference.name}.{secrets.token_hex(4)}.tmp")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(self.folder.name)
+            draft.replace(self._reference)
+        except OSError as error:
+            log.warning("cannot write %s for offline starts: %s", self._reference, error.strerror)
 
-    def _pin(self) -> dict[str, int]:
-        """Settle on the commit that the revision names now, and return the sizes of its files."""
+    def version(self, files: Sequence[Path]) -> str:
+        """A cached file is blobs/HASH, or else COMMIT/NAME. So a new README changes nothing."""
+        return repr([path.parts[-2:] for path in files])
+
+    def _pin(self) -> None:
+        """Settle on the commit that the revision names now."""
         try:
             info = hub.model_info(self.name, revision=self._revision, timeout=_PATIENCE_S)
         except errors.HfHubHTTPError as error:
             if (status := error.response.status_code) >= 500 or status == 429:
                 raise _HubDown(f"status {status}") from None
             raise
-        self.folder = self._cached_folder()
-        with suppress(errors.CachedRepoTreeNotFoundError):
-            if self.folder.name == info.sha:
-                return self._listing()
-        with self.locked():  # this records the commit and its listing, for later and offline starts
-            folder = hub.snapshot_download(
-                self.name,
-                revision=self._revision,
-                allow_patterns=["config.*", "tokenizer_config.json"],
-                tqdm_class=counter(lambda _: None),
-            )
-        self.folder = Path(folder)
-        return self._listing()
+        self.folder = self._storage / "snapshots" / str(info.sha)
+        self.names = {file.rfilename for file in info.siblings or ()}
 
-    def _pin_cached(self, trouble: Exception) -> dict[str, int]:
+    def _pin_cached(self, trouble: Exception) -> None:
         """With no hub to ask, the cached files are all that there is."""
         why = "HF_HUB_OFFLINE is set"
         if not isinstance(trouble, errors.OfflineModeIsEnabled):
@@ -99,38 +105,40 @@ class HubRepository(Repository):
                 f"{self} is not in the cache at {self._storage.parent}, and {why}; "
                 "run `ftcoord fetch` where the hub can be reached, and copy that cache here"
             )
-        log.info("%s, so the cached copy of %s is used", why, self)
-        return {path.name: path.stat().st_size for path in self.folder.iterdir() if path.exists()}
+        self.names, self._offline = names_in(self.folder), True
+        log.info("%s, so %s is used", why, self)
 
     def _cached_folder(self) -> Path:
-        reference = self._storage / "refs" / self._revision
+        reference = self._reference
         commit = reference.read_text().strip() if reference.is_file() else self._revision
         return self._storage / "snapshots" / commit
 
-    def _listing(self) -> dict[str, int]:
-        files = hub.get_cached_repo_tree(self.name, revision=self.folder.name)
-        return {file.path: file.size for file in files}
-
     def _download(self, names: list[str]) -> None:
         self._remove_strays()
-        total = sum(self._sizes[name] for name in names)
+        commit = self.folder.name
+        files = [hub.hf_hub_download(self.name, n, revision=commit, dry_run=True) for n in names]
+        total = sum(file.file_size or 0 for file in files if file.will_download)
+        self._storage.mkdir(parents=True, exist_ok=True)
         if total > (free := shutil.disk_usage(self._storage).free):
             raise UserError(
-                f"fetching {self} needs {size_text(total)}, and {self._storage.parent} has "
-                f"{size_text(free)} free; make room, or set HF_HOME to a larger disk"
+                f"fetching {self} needs {format_bytes(total)}, and {self._storage.parent} has "
+                f"{format_bytes(free)} free; make room, or set HF_HOME to a larger disk"
             )
-        with Progress(f"fetching {self}", total, self._report) as progress:
-            download = partial(
-                hub.hf_hub_download,
-                self.name,
-                revision=self.folder.name,
-                tqdm_class=counter(progress.advance),
-            )
+        title = f"fetching {names[0] if len(names) == 1 else f'{len(names)} files'} of {self}"
+        with Progress(title, total, self._report) as progress:
             for name in names:
-                try:
-                    download(name)
-                except FileNotFoundError:  # where locks do nothing: it was taken for a stray
-                    download(name)
+                self._download_file(name, progress)
+
+    def _download_file(self, name: str, progress: Progress) -> None:
+        while True:
+            try:
+                bar = counter(progress.advance)
+                hub.hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=bar)
+                return
+            except FileNotFoundError as error:
+                # Where locks do nothing, each later starter may take this download for a stray.
+                if not str(error.filename).endswith(".incomplete"):
+                    raise
 
     def _remove_strays(self) -> None:
         """Delete what killed downloads left. A live one, in any program, holds its file's lock."""

@@ -1,4 +1,4 @@
-"""Shows a download: as a bar on a terminal, as plain lines in a log, and in the cluster's status."""
+"""Shows a download: as a bar on a terminal, as lines in a log, and in the status."""
 
 import logging
 import sys
@@ -10,9 +10,8 @@ from typing import Any, Self
 import rich.progress
 from huggingface_hub.utils.tqdm import tqdm
 from rich.console import Console
-from rich.filesize import decimal as size_text
 
-__all__ = ["Progress", "counter", "size_text"]
+from ftcluster.sizes import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Progress:
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
-            rich.progress.DownloadColumn(),
+            rich.progress.DownloadColumn(binary_units=True),
             rich.progress.TransferSpeedColumn(),
             rich.progress.TimeRemainingColumn(),
             console=Console(stderr=True),
@@ -53,7 +52,7 @@ class Progress:
         if (now := time.monotonic()) < self._next_report:
             return
         self._next_report = now + _REPORT_PERIOD_S
-        line = f"{self._title}: {size_text(self._done)} of {size_text(self._total)}"
+        line = f"{self._title}: {format_bytes(self._done)} of {format_bytes(self._total)}"
         self._report(line)
         if self._bar.disable and now >= self._next_log:
             self._next_log = now + _LOG_PERIOD_S

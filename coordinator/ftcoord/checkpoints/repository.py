@@ -20,7 +20,7 @@ class Repository:
 
     def __init__(self, name: str, folder: Path, lock: Path, report: Report) -> None:
         self.name, self.folder = name, folder
-        self.names: Collection[str] = {path.name for path in folder.iterdir() if path.exists()}
+        self.names: Collection[str] = names_in(folder)
         self._lock, self._report = lock, report
 
     def __str__(self) -> str:
@@ -37,6 +37,9 @@ class Repository:
         if name in self.names:
             self.fetch([name])
         return Settings.read(self.folder / name)
+
+    def keep(self) -> None:
+        """All that is needed is here and sound: make it what an offline start will find."""
 
     def version(self, files: Sequence[Path]) -> str:
         """Changes whenever the files do. Unlike the modification time, ctime cannot be set back."""
@@ -55,6 +58,11 @@ class Repository:
                 self._report(line)
 
         return cache_lock(self._lock, waiting)
+
+
+def names_in(folder: Path) -> set[str]:
+    """Dangling links do not count."""
+    return {path.name for path in folder.iterdir() if path.exists()}
 
 
 def digest(text: str) -> str:

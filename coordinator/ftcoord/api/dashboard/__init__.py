@@ -50,7 +50,7 @@ def routes(service: Service) -> list[Route]:
             preserving_proto_field_name=True,
         )
         tokenizer = service.checkpoint.tokenizer if service.cluster else None
-        fields["has_chat_template"] = bool(tokenizer and tokenizer.chat_template)
+        fields["has_chat_template"] = bool(tokenizer and tokenizer.can_chat)
         return JSONResponse(fields, headers={"cache-control": "no-store"})
 
     return [Route("/", index), Route("/dashboard/status", status)]

@@ -2,7 +2,7 @@
 
 from ftcluster.errors import UserError
 from ftcoord.checkpoints.repository import Repository
-from ftcoord.checkpoints.tokenizers import libraries
+from ftcoord.checkpoints.tokenizers import chatglm, libraries
 from ftcoord.checkpoints.tokenizers.base import Tokenizer
 
 __all__ = ["Tokenizer", "load_tokenizer"]
@@ -36,6 +36,8 @@ def _load(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
         repository.fetch([name for name in (*names, *_COMPANIONS) if name in repository.names])
 
     config, folder = repository.settings("tokenizer_config.json"), repository.folder
+    if tokenizer := chatglm.load(repository, config):
+        return tokenizer
     code = config.values.get("auto_map") or {}
     has_code = isinstance(code, list) or "AutoTokenizer" in code
     if has_code and trust_remote_code:

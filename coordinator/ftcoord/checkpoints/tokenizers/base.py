@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ftcoord.checkpoints.tokenizers.chat import ChatTemplate, Message
+from ftcoord.checkpoints.tokenizers.chat import ChatTemplate, Message, Tools
 from ftcoord.errors import InvalidArgument
 
 # Special tokens that the APIs must see in the text, to find tool calls and reasoning.
@@ -56,8 +56,8 @@ class Tokenizer(ABC):
         """How the vocabulary spells a token."""
 
     @property
-    def chat_template(self) -> str | None:
-        return self._template.source if self._template else None
+    def can_chat(self) -> bool:
+        return self._template is not None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -69,13 +69,18 @@ class Tokenizer(ABC):
     def encode_chat(
         self,
         messages: list[Message],
-        tools: list[dict[str, Any]] | None = None,
+        tools: Tools = None,
         template_kwargs: dict[str, Any] | None = None,
     ) -> list[int]:
         """The prompt that asks for the assistant's next message."""
+        return self._encode_chat(messages, tools, template_kwargs or {})
+
+    def _encode_chat(
+        self, messages: list[Message], tools: Tools, variables: dict[str, Any], /
+    ) -> list[int]:
         if self._template is None:
             raise InvalidArgument("this model has no chat template; send a plain prompt instead")
-        text = self._template.render(messages, tools, template_kwargs or {})
+        text = self._template.render(messages, tools, variables)
         return self.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:

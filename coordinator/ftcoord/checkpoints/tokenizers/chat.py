@@ -1,58 +1,102 @@
-"""A checkpoint's chat template, rendered in transformers' sandbox and with its extensions."""
+"""A checkpoint's chat template, rendered in a sandbox that offers what transformers' does.
 
+transformers' own renderer is not used because importing it loads torch, which takes seconds.
+"""
+
+import json
 from collections.abc import Mapping
-from typing import Any
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from ftcoord.errors import InvalidArgument
 
 Message = dict[str, Any]
-
-# The arguments of the renderer, and what it gives to every template.
-_RESERVED = {
-    "add_generation_prompt",
-    "chat_template",
-    "compiled_template",
-    "continue_final_message",
-    "conversations",
-    "dict",
-    "documents",
-    "messages",
-    "namespace",
-    "raise_exception",
-    "range",
-    "return_assistant_tokens_mask",
-    "strftime_now",
-    "tools",
-}
+Tools = list[dict[str, Any]] | None
 
 
 class ChatTemplate:
     """`variants` has the `default` template, and perhaps another for `tool_use`."""
 
     def __init__(self, variants: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        # Imported now, so that no request waits for it. This module does not pull in torch.
-        from transformers.utils.chat_template_utils import render_jinja_template
+        self._special_tokens = special_tokens
+        self._default = _SANDBOX.from_string(variants["default"])
+        self._for_tools = self._default
+        if "tool_use" in variants:
+            self._for_tools = _SANDBOX.from_string(variants["tool_use"])
 
-        self._render, self._special_tokens = render_jinja_template, special_tokens
-        self._default = variants["default"]
-        self.source = variants.get("tool_use", self._default)
-
-    def render(
-        self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any]
-    ) -> str:
-        if taken := sorted(variables.keys() & {*_RESERVED, *self._special_tokens}):
+    def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+        given = {
+            # Templates expect a missing key where OpenAI's clients send null.
+            "messages": [{k: v for k, v in m.items() if v is not None} for m in messages],
+            "tools": tools or None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **self._special_tokens,
+        }
+        # The last two are arguments of transformers, which a client would expect to take effect.
+        reserved = {*given, *_SANDBOX.globals, "chat_template", "continue_final_message"}
+        if taken := sorted(variables.keys() & reserved):
             raise InvalidArgument(f"chat_template_kwargs cannot set {taken[0]}")
-        # Templates expect a missing key where OpenAI's clients send null.
-        chat = [{k: v for k, v in message.items() if v is not None} for message in messages]
         try:
-            texts, _ = self._render(
-                conversations=[chat],
-                tools=tools or None,
-                chat_template=self.source if tools else self._default,
-                add_generation_prompt=True,
-                **self._special_tokens,
-                **variables,
-            )
+            return (self._for_tools if tools else self._default).render({**given, **variables})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidArgument(f"the chat template refused the messages: {error}") from None
-        return texts[0]
+
+
+class _GenerationTag(Extension):
+    """Marks the assistant's words for training. Here it only prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """The sandbox stops a template from reading private attributes, but not from setting them."""
+
+    def __init__(self, /, *pairs: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"a template cannot set {name}")
+        super().__setitem__(name, value)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML."""
+    layout: dict[str, Any] = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+_SANDBOX = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals.update(
+    dict=lambda *pairs, **named: dict(*pairs, **named),  # the class would offer its methods
+    namespace=_Namespace,
+    raise_exception=_refuse,
+    strftime_now=lambda layout: datetime.now().strftime(layout),
+)
