@@ -43,6 +43,7 @@ def describe(
             entry.stage, entry.rank = seat.stage, seat.role.rank
             entry.first_layer, entry.layer_count = layers.start, len(layers)
             entry.weight_bytes = placer.weight_bytes(seat.role)
+            entry.step_bytes = placer.step_bytes(seat.role)
             entry.kv_bytes = placer.kv_bytes(len(layers), plan.blocks or placement.blocks)
     return status
 

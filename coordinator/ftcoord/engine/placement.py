@@ -136,6 +136,11 @@ class Placer:
         ]
         return math.ceil(len(layers) * self._layer_bytes + ends)
 
+    def step_bytes(self, role: Role) -> int:
+        """The weights that a step reads whole. In an embedding it only looks rows up."""
+        samples = role.rank == 0 and role.layers.stop == self.spec.layers
+        return math.ceil(len(role.layers) * self._layer_bytes + samples * self._head_bytes)
+
     def kv_bytes(self, layers: int, blocks: int) -> int:
         return layers * blocks * self.spec.kv_block_bytes(self.ranks)
 

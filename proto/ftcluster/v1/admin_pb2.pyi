@@ -160,6 +160,7 @@ class WorkerStatus(_message.Message):
     BANDWIDTH_BYTES_PER_S_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    STEP_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___WorkerState.ValueType
     stage: _builtins.int
@@ -201,6 +202,8 @@ class WorkerStatus(_message.Message):
     """Where the previous stage reaches it."""
     steps: _builtins.int
     """Steps in which it computed at least one row."""
+    step_bytes: _builtins.int
+    """Of weight_bytes, what a step reads: not the embeddings."""
     def __init__(
         self,
         *,
@@ -227,10 +230,11 @@ class WorkerStatus(_message.Message):
         bandwidth_bytes_per_s: _builtins.float = ...,
         address: _builtins.str = ...,
         steps: _builtins.int = ...,
+        step_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stage", b"_stage", "stage", b"stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "rank", b"rank", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "rank", b"rank", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stage: _TypeAlias = _typing.Literal["stage"]  # noqa: Y015
     _WhichOneofArgType__stage: _TypeAlias = _typing.Literal["_stage", b"_stage"]  # noqa: Y015
