@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -130,6 +131,9 @@ class Server:
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
+        if self._process:  # a command that has ended may have left helpers in its group
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
 
 class Ours(Server):
