@@ -1,8 +1,9 @@
 """`ftctl generate` and `ftctl chat`: an answer written to the terminal as it arrives."""
 
+import io
 import sys
 from contextlib import closing
-from typing import TextIO
+from typing import TextIO, cast
 
 import grpc
 
@@ -41,6 +42,7 @@ def print_answer(client: Client, prompt: Prompt, settings: Settings) -> str:
 def converse(client: Client, opening: list[Message], settings: Settings) -> None:
     """Answer each line of standard input in turn, remembering the turns before it."""
     interactive = sys.stdin.isatty()
+    cast(io.TextIOWrapper, sys.stdin).reconfigure(errors="replace")
     if interactive:
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
@@ -54,7 +56,7 @@ def converse(client: Client, opening: list[Message], settings: Settings) -> None
         if line == "/clear":
             messages = opening
         elif line:
-            asked = [*messages, Message(role="user", content=valid_text(line))]
+            asked = [*messages, Message(role="user", content=line)]
             try:
                 answer = print_answer(client, asked, settings)
                 messages = [*asked, Message(role="assistant", content=answer)]

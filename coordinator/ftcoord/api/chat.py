@@ -1,7 +1,7 @@
 """A conversation, and the form in which chat templates expect it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ftcoord.api.json_text import parse_json
@@ -50,10 +50,11 @@ def _call_for_template(call: ToolCall, where: str) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
-    functions: Sequence[Mapping[str, Any]] = ()  # each: name, description, parameters
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    functions: Sequence[Mapping[str, Any]]  # each: name, description, parameters
+    template_kwargs: Mapping[str, Any]
+    sent_bytes: int
 
     @property
     def size(self) -> int:
-        """Roughly the characters of the prompt, with a thousand for the template and each tool."""
-        return sum(len(m.content) for m in self.messages) + 1000 * (1 + len(self.functions))
+        """Roughly the characters of the prompt, with a thousand for the template."""
+        return self.sent_bytes + 1000

@@ -79,7 +79,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 max_context=self._service.max_context,
                 end_ids=sorted(checkpoint.end_ids),
                 has_tokenizer=checkpoint.tokenizer is not None,
-                has_chat_template=bool(checkpoint.tokenizer and checkpoint.tokenizer.chat_template),
+                has_chat_template=bool(checkpoint.tokenizer and checkpoint.tokenizer.can_chat),
             )
 
     async def _open(self, request: pb.GenerateRequest) -> Answer:
@@ -152,6 +152,7 @@ def _chat(chat: pb.Chat) -> Chat:
         [_message(message) for message in chat.messages],
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)],
         parse_json(chat.chat_template_kwargs or "{}", "chat_template_kwargs"),
+        chat.ByteSize(),
     )
 
 

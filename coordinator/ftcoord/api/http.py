@@ -15,7 +15,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ftcluster.security import Gate
 from ftcoord.api import dashboard
-from ftcoord.api.json_text import parse_json as parse_json
 from ftcoord.api.limits import MAX_BODY_BYTES
 from ftcoord.api.statuses import (
     InvalidField,

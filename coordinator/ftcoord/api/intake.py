@@ -14,7 +14,7 @@ from ftcoord.api.chat import Chat
 from ftcoord.api.draft import Draft, check, check_count, check_ids, check_text
 from ftcoord.api.replies import THINK, ReplyParser
 from ftcoord.api.statuses import InvalidField
-from ftcoord.api.tasks import off_loop
+from ftcoord.api.tasks import in_turn
 from ftcoord.checkpoints import Checkpoint, Tokenizer
 from ftcoord.engine.request import Request
 from ftcoord.errors import NotFound
@@ -33,7 +33,7 @@ class Intake:
     async def prepare(self, draft: Draft) -> Request:
         self.check_model(draft.model)
         try:
-            return await off_loop(draft.size, self._model().request, draft)
+            return await in_turn(draft.size, self._model().request, draft)
         except InvalidField as error:
             raise InvalidField(draft.names.get(error.field, error.field), error.problem) from None
 
@@ -50,11 +50,11 @@ class Intake:
     async def tokenize(self, text: str | Chat, add_special_tokens: bool = True) -> Sequence[int]:
         model = self._model()
         if isinstance(text, Chat):
-            return await off_loop(text.size, model.encode_chat, text)
-        return await off_loop(len(text), model.encode, "text", text, add_special_tokens)
+            return await in_turn(text.size, model.encode_chat, text)
+        return await in_turn(len(text), model.encode, "text", text, add_special_tokens)
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return await off_loop(len(ids), self._model().decode, ids, skip_special_tokens)
+        return await in_turn(len(ids), self._model().decode, ids, skip_special_tokens)
 
     def _model(self) -> "_Model":
         service = self._service
@@ -115,7 +115,7 @@ class _Model:
 
     def encode_chat(self, chat: Chat) -> Sequence[int]:
         tokenizer = self.tokenizer("messages")
-        if not tokenizer.chat_template:
+        if not tokenizer.can_chat:
             problem = "needs a chat template, and the model has none: send a plain prompt"
             raise InvalidField("messages", problem)
         if not chat.messages:

@@ -7,6 +7,7 @@ MAX_BODY_BYTES = MAX_REQUEST_BYTES
 MAX_JSON_VALUES = 1 << 21
 
 MAX_PROMPTS = 1024  # in one call
+MAX_CHOICES = 4096  # prompts times n
 MAX_REQUEST_ID_CHARACTERS = 256
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
@@ -23,6 +24,7 @@ MAX_BEAM_WIDTH = 64
 MAX_BEAM_ENDINGS = 128  # end ids, stop strings and stop_ids together, in a beam search
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_CANDIDATES = 1 << 20  # prompt tokens times top_logprobs, when the prompt is scored
+MAX_ECHOED = 1 << 20  # prompt tokens times logprobs, in all but the first choice of each prompt
 
 MAX_TOP_K = (1 << 31) - 1
 # Any product or quotient of a logit and three settings within these is finite in float32.

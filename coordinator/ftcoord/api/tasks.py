@@ -28,6 +28,14 @@ async def off_loop(
     return await asyncio.get_running_loop().run_in_executor(lane, function, *arguments)
 
 
+async def in_turn(
+    size: int, function: Callable[[*Arguments], Result], *arguments: *Arguments
+) -> Result:
+    """Like `off_loop`, for work that one call may ask for thousands of times in a row."""
+    await asyncio.sleep(0)
+    return await off_loop(size, function, *arguments)
+
+
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
     """Run coroutines side by side. The first error cancels the others, and is raised as it is."""
     try:

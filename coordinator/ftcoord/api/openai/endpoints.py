@@ -13,12 +13,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from ftcoord.api import limits
 from ftcoord.api.answer import Answer, Output
 from ftcoord.api.draft import Draft
 from ftcoord.api.http import openai_error
 from ftcoord.api.intake import Intake
 from ftcoord.api.openai.choices import ChatChoice, Choice, CompletionChoice, Json
 from ftcoord.api.openai.parameters import Body, ChatBody, CompletionBody
+from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop, run_all
 from ftcoord.engine.request import Update
 from ftcoord.errors import RequestError
@@ -82,6 +84,8 @@ class _Endpoints:
             indices = range(number * body.n, (number + 1) * body.n)
             choices = [CompletionChoice(i, tokenizer, body, answer, echo) for i in indices]
             prompts.append(_Prompt(answer, choices))
+        if body.echo:
+            _check_echoes(body, sum(len(answer.request.prompt) for answer, _ in prompts))
         return _Exchange(self._service, body, self._head("cmpl", "text_completion", body), prompts)
 
     async def chat(self, request: Request) -> "_Exchange":
@@ -99,6 +103,13 @@ class _Endpoints:
             "created": int(time.time()),
             "model": body.model or self._service.config.name,
         }
+
+
+def _check_echoes(body: CompletionBody, prompt_tokens: int) -> None:
+    """Each choice repeats its prompt, so a little work could fill the memory with copies."""
+    most = 1 + limits.MAX_ECHOED // (prompt_tokens * max(1, body.logprobs or 0))
+    if body.n > most:
+        raise InvalidField("n", f"must be at most {most} to echo so much")
 
 
 async def _read(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, list[Draft]]:

@@ -74,6 +74,8 @@ class Body(Part):
     stop_token_ids: List[int] = []
     return_token_ids: bool = False
 
+    _sent_bytes: int = 0
+
     @classmethod
     def parse(cls, data: bytes) -> Self:
         given = {name: value for name, value in parse_json(data).items() if value is not None}
@@ -82,13 +84,15 @@ class Body(Part):
                 only = f" except as {json.dumps(_NEUTRAL[name])}" if name in _NEUTRAL else ""
                 raise InvalidField(name, f"is not supported{only}: leave it out")
         try:
-            return cls.model_validate(given)
+            body = cls.model_validate(given)
         except ValidationError as errors:
             error = errors.errors(include_input=False)[0]
             path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in error["loc"])
             cause = error["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
             problem = "is missing" if error["type"] == "missing" else f"is not valid: {cause}"
             raise InvalidField(path.lstrip(".") or "the body", problem) from None
+        body._sent_bytes = len(data)
+        return body
 
     def _settings(self, **names: str) -> dict[str, Any]:
         newer = self.max_completion_tokens is not None
@@ -149,6 +153,8 @@ class CompletionBody(Body):
         several = isinstance(one, list) and one and isinstance(one[0], str | list)
         prompts: list[Any] = one if several else [one]
         check_count("prompt", prompts, limits.MAX_PROMPTS)
+        if len(prompts) > 1 and self.n > (most := limits.MAX_CHOICES // len(prompts)):
+            raise InvalidField("n", f"must be at most {most} for {len(prompts)} prompts")
         for prompt in prompts:
             are_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
             if not (are_ids or isinstance(prompt, str)):
@@ -209,6 +215,7 @@ class Function(Part):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Part):
@@ -231,9 +238,14 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise InvalidField("top_logprobs", "needs logprobs to be true")
         tools = self.tools if self.tool_choice == "auto" else []
+        for index, tool in enumerate(tools):
+            if tool.function.strict:
+                problem = "is not supported except as false: nothing holds a call to its schema"
+                raise InvalidField(f"tools[{index}].function.strict", problem)
         chat = Chat(
             [message.neutral() for message in self.messages],
-            [{k: v for k, v in tool.function if v is not None} for tool in tools],
+            [{k: v for k, v in t.function if v is not None and k != "strict"} for t in tools],
             self.chat_template_kwargs,
+            self._sent_bytes,
         )
         return [Draft(chat, top_logprobs=self.top_logprobs, **self._settings())]
