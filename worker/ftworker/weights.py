@@ -146,15 +146,17 @@ def _has_size(path: Path, size: int) -> bool:
 
 @contextmanager
 def _appearing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, and clear away what killed writers left."""
-    for stray in path.parent.glob(f"{path.name}.*.partial"):
-        stray.unlink(missing_ok=True)
+    """Write a file that appears whole or not at all, then clear away what killed writers left.
+
+    Not before: where locks do nothing, two writers would keep deleting each other's drafts.
+    """
     draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with draft.open("wb") as file:
             yield file
-        # Where locks do nothing, another writer may have taken the draft for a stray.
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):  # another writer finished first, or it was pruned
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    for stray in path.parent.glob(f"{path.name}.*.partial"):
+        stray.unlink(missing_ok=True)

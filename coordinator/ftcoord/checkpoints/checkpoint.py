@@ -1,5 +1,6 @@
 """Opens a checkpoint. Whatever is cheap to check comes before the weights are fetched."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,22 @@ from ftcoord.checkpoints.repository import Report, Repository, digest
 from ftcoord.checkpoints.settings import Settings
 from ftcoord.checkpoints.tokenizers import Tokenizer, load_tokenizer
 from ftcoord.config import Config
+
+log = logging.getLogger(__name__)
+
+# Settings of generation_config.json that are not applied, and the value at which each does nothing.
+_NOT_APPLIED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -114,17 +131,21 @@ def _resolved(spec: ModelSpec, config: Config, stored: Dtype) -> ModelSpec:
 
 def _defaults(generation: Settings) -> Defaults:
     """As in transformers, the settings of a draw count only beside do_sample."""
-    penalty = (
-        generation.number("repetition_penalty") if "repetition_penalty" in generation else None
-    )
+    for key, idle in _NOT_APPLIED.items():
+        if key in generation and generation.values[key] != idle:
+            log.warning("%s sets %s, which is not applied to requests", generation.origin, key)
+    penalty = None
+    if "repetition_penalty" in generation:
+        penalty = generation.number("repetition_penalty")
     if not generation.flag("do_sample", False):
         return Defaults(repetition_penalty=penalty)
+    temperature = generation.between("temperature", 0, 1000)
     top_k = generation.optional("top_k", int)
     return Defaults(
-        temperature=generation.get("temperature", float, 1.0),
+        temperature=1.0 if temperature is None else temperature,
         top_k=top_k and max(top_k, 0),  # some files write -1 for no limit
-        top_p=generation.optional("top_p", float),
-        min_p=generation.optional("min_p", float),
+        top_p=generation.between("top_p", 0, 1),
+        min_p=generation.between("min_p", 0, 1),
         repetition_penalty=penalty,
     )
 

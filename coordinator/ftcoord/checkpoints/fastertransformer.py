@@ -67,9 +67,12 @@ def architecture_of(config: Settings, repository: Repository) -> Architecture:
     config.require("num_tasks", 0)
     heads, learned = config.size("head_num"), config.flag("has_positional_encoding", True)
     hidden = heads * config.size("size_per_head")
-    norm_last = config.choice(
+    alibi = config.flag("use_attention_linear_bias", False)
+    normalised = config.choice(
         "layernorm_type", {"pre_layernorm": False, "post_layernorm": True}, "pre_layernorm"
     )
+    # BLOOM's converter says post_layernorm where only the residual is taken after the norm.
+    norm_last = normalised and config.get("model_variant", str, "") != "bloom-post"
     spec = make_spec(
         config,
         layers=config.size("num_layer"),
@@ -81,10 +84,8 @@ def architecture_of(config: Settings, repository: Repository) -> Architecture:
         # The GPT-2 converter records none. This is GPT-2's own; FasterTransformer took 1e-6.
         norm_eps=config.number("layernorm_eps", 1e-5),
         activation=config.choice("activation_type", _ACTIVATIONS, "Gelu"),
-        residual="normalised" if norm_last else "serial",
-        alibi_slopes=alibi_slopes(heads)
-        if config.flag("use_attention_linear_bias", False)
-        else None,
+        residual="normalised" if normalised else "serial",
+        alibi_slopes=alibi_slopes(heads) if alibi else None,
     )
     parts = {"embedding": "wte", **each_layer(spec, "layers", megatron_layer("attention"))}
     if learned:

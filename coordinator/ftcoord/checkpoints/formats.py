@@ -77,8 +77,8 @@ def read_contents(paths: Iterable[Path]) -> Contents:
         except (UserError, OSError):
             raise
         except Exception as error:  # a damaged header can fail a parser in any way
-            raise UserError(
-                f"{path} is truncated or damaged ({error}); delete it and fetch it again"
+            raise UserError(  # the link's target, or the hub's client would only link it again
+                f"{path.resolve()} is truncated or damaged ({error}); delete it and fetch it again"
             ) from None
     return contents
 

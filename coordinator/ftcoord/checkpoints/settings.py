@@ -63,6 +63,11 @@ class Settings:
             raise self.refusal(key, "it must be a positive number")
         return value
 
+    def between(self, key: str, low: float, high: float) -> float | None:
+        if (value := self.optional(key, float)) is not None and not low <= value <= high:
+            raise self.refusal(key, f"it must be from {low} to {high}")
+        return value
+
     def ids(self, key: str) -> list[int]:
         """A setting that holds one token id, several, or none."""
         if isinstance(self.values.get(key), list):

@@ -1,7 +1,5 @@
 """Tokenizers that a library runs: `tokenizers` for speed, and transformers for all other kinds."""
 
-import atexit
-import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -93,14 +91,20 @@ def read_tokenizer_json(folder: Path, config: Settings) -> Tokenizer:
 
 
 def load_with_transformers(folder: Path, config: Settings, trust_remote_code: bool) -> Tokenizer:
-    from transformers import AutoTokenizer, dynamic_module_utils
+    """transformers imports a copy of the checkpoint's code, made with no lock or atomic rename.
 
-    if trust_remote_code:
-        # transformers copies the code into this folder with no lock and no atomic rename, so a
-        # process that shared it could import half a file.
-        private = tempfile.mkdtemp(prefix="ftcoord-modules-")
-        atexit.register(shutil.rmtree, private, ignore_errors=True)
+    In a folder that processes share, one could import the half that another has written so far.
+    """
+    from transformers import dynamic_module_utils
+
+    with tempfile.TemporaryDirectory(prefix="ftcoord-modules-") as private:
         vars(dynamic_module_utils)["HF_MODULES_CACHE"] = private
+        return _load_automatically(folder, config, trust_remote_code)
+
+
+def _load_automatically(folder: Path, config: Settings, trust_remote_code: bool) -> Tokenizer:
+    from transformers import AutoTokenizer
+
     loaded: Any = AutoTokenizer.from_pretrained(
         folder,
         config=_inert_config(folder),
