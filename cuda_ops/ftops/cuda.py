@@ -11,6 +11,7 @@ from ftcluster.errors import UserError
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.cuda_device import Gpu, is_out_of_memory, require_gpu, unusable
+from ftops.cuda_matrix import CudaMatrix, store
 from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
 
 _ACTIVATIONS: tuple[Activation | None, ...] = (None, "gelu", "gelu_tanh", "relu", "silu")
@@ -19,25 +20,20 @@ _ACTIVATIONS: tuple[Activation | None, ...] = (None, "gelu", "gelu_tanh", "relu"
 # beyond this rivals the reading of the weights. int8 weights would first be expanded for cuBLAS.
 _FEW_ROWS = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 16, torch.int8: 64}
 
-_PACK_VALUES = 1 << 24  # converted at a time, so that loading needs little more than the weights
-
 _ATTENTION_TILE = 64  # queries in a block, and keys in its smallest share
 _ATTENTION_BLOCKS = 8  # for each multiprocessor: a few waves, so that uneven rows even out
 _MOST_SPLITS = 32
 
 
-def free_memory(index: int) -> int:
-    """The bytes of a GPU that no process holds."""
-    require_gpu(index)
-    return torch.cuda.mem_get_info(index)[0]
-
-
 class CudaOps(Ops):
-    name = "cuda"
-
     def __init__(self, index: int) -> None:
         require_gpu(index)
         self._kernels = library.load("cuda")
+        card = torch.cuda.get_device_properties(index)
+        self.name = f"sm_{card.major}{card.minor}"
+        self._multiprocessors: int = card.multi_processor_count
+        # Otherwise cuBLAS may add up partial sums in 16 bits, or round float32 inputs to TF32.
+        torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         try:
@@ -60,11 +56,10 @@ class CudaOps(Ops):
         gated: bool = False,
         int8: bool = False,
     ) -> Matrix:
-        self.gpu.select()
-        rows, inputs = weight.shape
+        # A matrix carved out of the last plan's KV cache would keep all of that from the next.
+        torch.cuda.empty_cache()
         try:
-            data, scales = self._store(weight, torch.int8 if int8 else dtype)
-            bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+            return store(weight, bias, dtype, self.device, gated, int8)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -72,32 +67,15 @@ class CudaOps(Ops):
                 f"GPU {self.gpu.index} ran out of memory for its weights: stop other programs on "
                 "it, give the worker a lower --memory, add a worker, or set quantization: int8"
             ) from None
-        return Matrix(data, rows // 2 if gated else rows, inputs, dtype, gated, bias, scales)
-
-    def _store(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """Row-major, padded with zeros so that the rows of both factors and the product align."""
-        rows, inputs = weight.shape
-        shape = (rows + -rows % 8, inputs + -inputs % 16)
-        data = torch.zeros(shape, dtype=dtype, device=self.device)
-        scales = torch.zeros(len(data), device=self.device) if dtype == torch.int8 else None
-        step = max(1, _PACK_VALUES // inputs)
-        for start in range(0, rows, step):
-            run = slice(start, min(start + step, rows))
-            values = weight[run].to(self.device)
-            if scales is not None:
-                values = values.float()
-                scales[run] = values.abs().amax(1).clamp(min=1e-30) / 127
-                values = (values / scales[run, None]).round()
-            data[run, :inputs] = values
-        return data, scales
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
         return self._new(dtype, blocks, 2, kv_heads, BLOCK_TOKENS * head_size)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        assert isinstance(table, CudaMatrix)
         out = self._new(torch.float32, len(ids), table.inputs)
         self._kernels.embed(out, table.data, table.scales, ids)
-        return out
+        return table.channels.mean.addcmul(out, table.channels.spread) if table.channels else out
 
     def norm(
         self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
@@ -115,14 +93,18 @@ class CudaOps(Ops):
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
     ) -> Tensor:
+        assert isinstance(matrix, CudaMatrix)
         weights, scales, tokens = matrix.data, matrix.scales, len(x)
+        offsets = None
+        if matrix.channels:
+            x, offsets = x * matrix.channels.spread, (x * matrix.channels.mean).sum(1)
         # int8 weights meet x on the tensor cores, which take no float32.
         narrowed = scales is not None and matrix.dtype == torch.float32
         x = x.to(torch.bfloat16 if narrowed else matrix.dtype)
         if padding := weights.shape[1] - matrix.inputs:
             x = functional.pad(x, (0, padding))
         code = _ACTIVATIONS.index(activation)
-        epilogue = (matrix.bias, residual, residual_scale, code, matrix.gated)
+        epilogue = (offsets, matrix.bias, residual, residual_scale, code, matrix.gated)
 
         if tokens <= _FEW_ROWS[weights.dtype]:
             out = self._new(dtype, tokens, matrix.outputs)
@@ -134,7 +116,8 @@ class CudaOps(Ops):
             self._kernels.dequantize(weights, matrix.data, scales)
         sums = x @ weights.T if dtype == x.dtype else torch.mm(x, weights.T, out_dtype=dtype)
         out = sums if len(weights) == matrix.outputs else self._new(dtype, tokens, matrix.outputs)
-        if out is not sums or activation or matrix.bias is not None or residual is not None:
+        terms = (offsets, matrix.bias, residual)
+        if out is not sums or activation or any(term is not None for term in terms):
             self._kernels.finish_linear(out, sums, *epilogue)
         return out
 
@@ -178,7 +161,7 @@ class CudaOps(Ops):
         rows, table_width = paging.block_tables.shape
         blocks = max(1, rows * cache.shape[2] + tokens * heads // _ATTENTION_TILE)
         splits = min(
-            _ATTENTION_BLOCKS * self.gpu.multiprocessors // blocks,
+            _ATTENTION_BLOCKS * self._multiprocessors // blocks,
             table_width * BLOCK_TOKENS // _ATTENTION_TILE,
             _MOST_SPLITS,
         )

@@ -52,18 +52,17 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class Gpu:
-    """Kernels run on the current stream. Nothing here waits for them, except `download`."""
+    """Kernels run on the current stream. Nothing here waits for them, except `download`.
+
+    Any other thread that uses this must first call `torch.cuda.set_device`: each starts out on
+    GPU 0, where torch would open a context of hundreds of MB.
+    """
 
     def __init__(self, index: int) -> None:
         self.index, self.device = index, torch.device("cuda", index)
-        self.select()
-        self.multiprocessors: int = torch.cuda.get_device_properties(index).multi_processor_count
+        torch.cuda.set_device(index)
         # torch deals streams out of one pool for each priority, so this is never a Recorder's.
         self._uploads = torch.cuda.Stream(index, priority=-1)
-
-    def select(self) -> None:
-        """Each thread starts out on GPU 0, where torch would open a context of hundreds of MB."""
-        torch.cuda.set_device(self.index)
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.index)[0]
@@ -100,7 +99,10 @@ class Gpu:
 
 
 class Recorder:
-    """Captures CUDA graphs that share one pool of memory, and so must not run at the same time."""
+    """Captures CUDA graphs that share one pool of memory, and so must not run at the same time.
+
+    They must also be dropped together: with any one, torch frees the cuBLAS workspace of them all.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._index = gpu.index

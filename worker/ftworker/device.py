@@ -8,9 +8,9 @@ import torch
 from ftcluster import linux
 from ftcluster.errors import UserError
 from ftcluster.v1 import cluster_pb2 as wire
-from ftops import cuda
 from ftops.check import check
 from ftops.cpu import CpuOps
+from ftops.cuda import CudaOps
 from ftops.ops import Ops
 from ftops.speed import measure
 
@@ -57,10 +57,10 @@ def open_device(gpu: int | None, cpu: bool, threads: int | None, memory: int | N
         summary = f"the CPU, with {ops.name} kernels on {count} thread{'s' * (count > 1)}"
         shared, free = linux.machine_id(), linux.available_memory() * _SHARE_OF_HOST_MEMORY
     else:
-        ops = cuda.CudaOps(gpu)
+        ops = CudaOps(gpu)
         card = torch.cuda.get_device_properties(gpu)
         label, hardware, summary = f"gpu{gpu}", card.name, f"GPU {gpu}, {card.name}"
-        shared, free = str(card.uuid), cuda.free_memory(gpu) * _SHARE_OF_GPU_MEMORY
+        shared, free = str(card.uuid), ops.gpu.free_memory() * _SHARE_OF_GPU_MEMORY
     if memory == 0:
         raise UserError("--memory must be more than 0")
 

@@ -37,10 +37,10 @@ void Embed(Array out, Array table, Array scales, Array ids);
 void Norm(Array out, Array x, Array weight, Array bias, Array residual, float eps, bool rms);
 
 // linear.cu
-void Linear(Array out, Array x, Array weights, Array scales, Array bias, Array residual,
-            float residual_scale, int activation, bool gated);
-void FinishLinear(Array out, Array sums, Array bias, Array residual, float residual_scale,
-                  int activation, bool gated);
+void Linear(Array out, Array x, Array weights, Array scales, Array offsets, Array bias,
+            Array residual, float residual_scale, int activation, bool gated);
+void FinishLinear(Array out, Array sums, Array offsets, Array bias, Array residual,
+                  float residual_scale, int activation, bool gated);
 void Dequantize(Array out, Array weights, Array scales);
 
 // rotary.cu

@@ -14,6 +14,7 @@ enum Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };  // in the order of f
 
 // Turns sums into results.
 struct Epilogue {
+  const float* offsets;  // [T]: x times the means that were taken out of int8 weights
   const float* bias;
   const float* residual;
   float residual_scale;
@@ -37,6 +38,10 @@ struct Epilogue {
   }
 
   __device__ float operator()(float sum, float up, int64_t token, int output) const {
+    if (offsets) {
+      sum += offsets[token];
+      up += offsets[token];
+    }
     float y = Activate(bias ? sum + bias[output] : sum);
     if (gated) y *= bias ? up + bias[outputs + output] : up;
     return residual ? y + residual_scale * residual[token * outputs + output] : y;
@@ -221,10 +226,11 @@ __global__ void DequantizeKernel(T* out, const int8_t* weights, const float* sca
 
 }  // namespace
 
-void Linear(Array out, Array x, Array weights, Array scales, Array bias, Array residual,
-            float residual_scale, int activation, bool gated) {
-  const Epilogue epilogue{
-      Data<float>(bias), Data<float>(residual), residual_scale, activation, gated, out.shape[1]};
+void Linear(Array out, Array x, Array weights, Array scales, Array offsets, Array bias,
+            Array residual, float residual_scale, int activation, bool gated) {
+  const Epilogue epilogue{Data<float>(offsets), Data<float>(bias), Data<float>(residual),
+                          residual_scale,       activation,        gated,
+                          out.shape[1]};
   const bool one_tile = x.shape[0] <= 8;
   Dispatch<Half, BFloat16>(x.type, [&](auto element) {
     using T = decltype(element);
@@ -236,10 +242,11 @@ void Linear(Array out, Array x, Array weights, Array scales, Array bias, Array r
   });
 }
 
-void FinishLinear(Array out, Array sums, Array bias, Array residual, float residual_scale,
-                  int activation, bool gated) {
-  const Epilogue epilogue{
-      Data<float>(bias), Data<float>(residual), residual_scale, activation, gated, out.shape[1]};
+void FinishLinear(Array out, Array sums, Array offsets, Array bias, Array residual,
+                  float residual_scale, int activation, bool gated) {
+  const Epilogue epilogue{Data<float>(offsets), Data<float>(bias), Data<float>(residual),
+                          residual_scale,       activation,        gated,
+                          out.shape[1]};
   DispatchFloat(out.type, [&](auto element) {
     using T = decltype(element);
     constexpr int kWide = 16 / sizeof(T);

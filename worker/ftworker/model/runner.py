@@ -62,21 +62,19 @@ class Runner:
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
-        self._gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
-        self._transfers: Transfers = self._gpu or OnHost()
+        gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
+        self._transfers: Transfers = gpu or OnHost()
         self._graphs: list[Graph] = []
         # The warm-up makes no collectives, so a rank that fails in it leaves no other waiting.
         self._ranks: Ranks = Alone()
-        if self._gpu:
-            self.blocks = self._fit(self._gpu, blocks, step_tokens, step_rows, max_context)
+        if gpu:
+            self.blocks = self._fit(gpu, blocks, step_tokens, step_rows, max_context)
         else:
             self.blocks = blocks
             self._allocate(blocks)
         self._ranks = ranks
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
-        if self._gpu:
-            self._gpu.select()
         for source, target in copies:
             self._cache[:, target] = self._cache[:, source]
 
@@ -101,8 +99,6 @@ class Runner:
         return Sampler(self._ops, head.forward, self._transfers, self._progressed).pick(x, targets)
 
     def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
-        if self._gpu:
-            self._gpu.select()
         tokens = sum(len(row.tokens) for row in rows)
         graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
         if graph:
@@ -158,6 +154,5 @@ class Runner:
             else:
                 self.forward(step, None)
 
-        gpu.select()
         block_bytes = len(self._decoder.layers) * self._spec.kv_block_bytes(self._rank_count)
         return fit_blocks(gpu, wanted, max(block_bytes, 1), self._rank_count, prepare)

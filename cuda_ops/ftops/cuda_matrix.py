@@ -1,0 +1,73 @@
+"""How a weight matrix is stored on a GPU."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftops.ops import Matrix
+
+_CHUNK_VALUES = 1 << 24  # converted at a time, so that loading needs little more than the weights
+_NARROW = 1 / 40  # of the median channel's spread: about one step of int8
+
+
+class Channels(NamedTuple):
+    """For each input channel: weight = mean + spread * what is stored."""
+
+    mean: Tensor
+    spread: Tensor
+
+
+@dataclass(frozen=True)
+class CudaMatrix(Matrix):
+    """Row-major, padded with zeros so that the rows of both factors and of the product align.
+
+    int8 has one scale for each row. That would wipe out an input channel whose weights hardly
+    vary, and such channels can carry a model's largest activations, as in GPT-2's head. A matrix
+    that has one is standardised along its channels first, which costs a few launches for each use.
+    """
+
+    channels: Channels | None = None
+
+
+def store(
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    gated: bool,
+    int8: bool,
+) -> CudaMatrix:
+    rows, inputs = weight.shape
+    shape = (rows + -rows % 8, inputs + -inputs % 16)
+    data = torch.zeros(shape, dtype=torch.int8 if int8 else dtype, device=device)
+    scales = torch.zeros(len(data), device=device) if int8 else None
+    channels = _measure(weight, device) if int8 and _has_narrow_channel(weight) else None
+
+    step = max(1, _CHUNK_VALUES // inputs)
+    for start in range(0, rows, step):
+        run = slice(start, min(start + step, rows))
+        values = weight[run].to(device)
+        if scales is not None:
+            values = values.float()
+            if channels:
+                values = (values - channels.mean) / channels.spread
+            scales[run] = values.abs().amax(1).clamp(min=1e-30) / 127
+            values = (values / scales[run, None]).round()
+        data[run, :inputs] = values
+
+    bias = None if bias is None else bias.to(device, torch.float32, copy=True)
+    outputs = rows // 2 if gated else rows
+    return CudaMatrix(data, outputs, inputs, dtype, gated, bias, scales, channels)
+
+
+def _has_narrow_channel(weight: Tensor) -> bool:
+    spread = weight[:: 1 + len(weight) // 256].float().std(0, correction=0)
+    return bool(spread.min() < _NARROW * spread.median())
+
+
+def _measure(weight: Tensor, device: torch.device) -> Channels:
+    """Spreads are at most 1, so that a float16 input cannot overflow when multiplied by them."""
+    spread, mean = torch.std_mean(weight.float(), 0, correction=0)
+    return Channels(mean.to(device), (spread / spread.max()).clamp(min=1e-3).to(device))
