@@ -45,24 +45,24 @@ def _draft(inputs: Tensors, row: int, request_id: str, names: dict[str, str]) ->
 
     beams = setting(inputs, "beam_width", 0) or 1  # row 0 decides for the batch
     temperature, top_k, top_p = _sampling(inputs, row, beams)
-    end_id = setting(inputs, "end_id", row)
+    end_id, length = setting(inputs, "end_id", row), setting(inputs, "request_output_len", row)
     return Draft(
         prompt=_prompt(inputs, row),
         request_id=request_id,
-        max_new_tokens=setting(inputs, "request_output_len", row),
+        max_new_tokens=length,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         min_p=0,
         seed=setting(inputs, "random_seed", row, 0),
         repetition_penalty=setting(inputs, "repetition_penalty", row, 1),
-        presence_penalty=setting(inputs, "presence_penalty", row, 0),
+        presence_penalty=_presence_penalty(inputs, row),
         frequency_penalty=0,
         bad_words=words("bad_words_list"),
         end_ids=() if end_id is None else (end_id,),
         ignore_eos=end_id is not None,
         stop_ids=words("stop_words_list"),
-        min_new_tokens=setting(inputs, "min_length", row, 0),
+        min_new_tokens=min(setting(inputs, "min_length", row, 0), length),
         n=beams,
         beam_width=beams,
         length_penalty=setting(inputs, "len_penalty", row, 0) if beams > 1 else 0,
@@ -78,6 +78,13 @@ def _prompt(inputs: Tensors, row: int) -> list[int]:
     if length == 0 and "start_id" in inputs:
         return [setting(inputs, "start_id", row)]
     return list(padded[:length].tolist())
+
+
+def _presence_penalty(inputs: Tensors, row: int) -> float:
+    """FasterTransformer subtracts it after dividing by the temperature, and ftcluster before."""
+    penalty: float = setting(inputs, "presence_penalty", row, 0)
+    temperature: float = setting(inputs, "temperature", row, 1)
+    return penalty * temperature
 
 
 def _sampling(inputs: Tensors, row: int, beams: int) -> tuple[float, int, float]:

@@ -67,6 +67,8 @@ class Signature:
                 raise InvalidArgument(f"input {name!r} has {len(array)} rows, {first!r} has {rows}")
             if name in _NEUTRAL and np.any(array != _NEUTRAL[name]):
                 raise InvalidArgument(f"input {name!r} is supported only as {_NEUTRAL[name]}")
+            if name in _SOFT_PROMPT and "request_prompt_type" not in inputs:
+                raise InvalidArgument(f"input {name!r}: soft prompts are not supported")
         return inputs
 
     def check_outputs(self, wanted: Sequence[str]) -> None:
@@ -105,9 +107,6 @@ class Signature:
 
 
 _UNSUPPORTED = {
-    "request_prompt_embedding": "soft prompts",
-    "request_prompt_lengths": "soft prompts",
-    "request_prompt_type": "soft prompts",
     "prompt_learning_task_name_ids": "learned prompts",
     "session_len": "sessions",
     "memory_len": "sessions",
@@ -118,9 +117,16 @@ _NEUTRAL = {
     "beam_search_diversity_rate": 0,
     "top_p_decay": 1,
     "is_return_context_embeddings": False,
+    "request_prompt_type": 0,
 }
 
-_SETTINGS = {
+# These act only through request_prompt_type, and a client that leaves that out expects them to act.
+_SOFT_PROMPT = {
+    "request_prompt_embedding": Port("FP16", (-1, -1), optional=True),
+    "request_prompt_lengths": Port("UINT32", optional=True),
+}
+
+_SETTINGS = _SOFT_PROMPT | {
     name: Port(datatype, optional=True)
     for name, datatype in {
         "runtime_top_k": "UINT32",
@@ -137,6 +143,7 @@ _SETTINGS = {
         "is_return_log_probs": "BOOL",
         "beam_search_diversity_rate": "FP32",
         "is_return_context_embeddings": "BOOL",
+        "request_prompt_type": "UINT32",
         "top_p_decay": "FP32",
         "top_p_min": "FP32",  # these two act only through top_p_decay
         "top_p_reset_ids": "UINT32",
