@@ -11,6 +11,7 @@ import typer
 from google.protobuf.message import Message as ProtoMessage
 
 from ftclient import Client, ClusterStatus, Error, Message, Prompt, Settings
+from ftclient.bench import bench
 from ftclient.connection import DEFAULT_ADDRESS
 from ftclient.conversation import converse, print_answer, valid_text
 from ftclient.terminal import plain_line
@@ -181,6 +182,9 @@ def drain(
     """Take a worker out with no failed request."""
     open_client(context).drain(valid_text(worker))
     print(f"{plain_line(valid_text(worker))} is out of the cluster")
+
+
+app.command()(bench)
 
 
 def main() -> None:

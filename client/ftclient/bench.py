@@ -1,0 +1,132 @@
+"""`ftctl bench`: what clients see under a load, and what each stage does meanwhile."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ftclient import Client, ClusterStatus, load
+from ftclient.load import WORKLOADS, Figures, Spread, Workload
+from ftclient.terminal import plain_line
+from ftcluster.errors import UserError
+
+_COUNTERS_AGE_S = 1.0  # the oldest that GetStatus may give them
+_MAX_CLIENTS = 1024  # each is a thread
+
+
+@dataclass(frozen=True)
+class StageLoad:
+    stage: int
+    worker: str
+    busy_share: float  # of the workload's time
+    weight_bytes_per_s: float  # while it is busy
+    bandwidth_share: float  # that rate, against the one that the worker measured when it joined
+
+
+def bench(
+    context: typer.Context,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WORKLOAD]...", help=f"Any of {', '.join(WORKLOADS)}."),
+    ] = None,
+    clients: Annotated[
+        int | None, Option(min=1, max=_MAX_CLIENTS, help="Requests at once.")
+    ] = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="In each request.")] = None,
+    new_tokens: Annotated[int | None, Option(min=1, help="In each answer.")] = None,
+    requests: Annotated[int | None, Option(min=1, help="From each client, in turn.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """Measure throughput, latency and each stage's load.
+
+    With no workload named it runs all three, or, given a size, one of that size. A size that is
+    not given is the named workload's, or else solo's.
+    """
+    sizes = zip(Workload._fields, (clients, prompt_tokens, new_tokens, requests), strict=True)
+    workloads = _choose(names or [], {name: size for name, size in sizes if size})
+    client = context.with_resource(Client(**context.obj))
+    if not (status := client.status()).ready:
+        raise UserError(f"the cluster is not ready: {status.reason}")
+    for name, workload in workloads.items():
+        if (needed := workload.prompt_tokens + workload.new_tokens) > status.max_context:
+            raise UserError(
+                f"{name} needs a context of {needed} tokens, and the cluster's is "
+                f"{status.max_context}: name other workloads, or lower --prompt-tokens"
+            )
+
+    run = partial(load.run, send=partial(_send, client), vocab_size=client.model().vocab_size)
+    run(load.WARM_UP)
+    after = _settled_status(client)
+    for name, workload in workloads.items():
+        before, figures, after = after, run(workload), _settled_status(client)
+        if after.epoch != before.epoch:
+            raise UserError(f"the pipeline changed during {name}: see `ftctl status`, and repeat")
+        stages = stage_loads(before, after, figures.seconds)
+        if as_json:
+            fields = {"workload": name, **workload._asdict(), **asdict(figures)}
+            print(json.dumps(fields | {"stages": list(map(asdict, stages))}), flush=True)
+        else:
+            print(*_report(name, workload, figures, stages), sep="\n", end="\n\n", flush=True)
+
+
+def _choose(names: list[str], sizes: dict[str, int]) -> dict[str, Workload]:
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise UserError(f"there is no workload {unknown[0]!r}: name any of {', '.join(WORKLOADS)}")
+    if sizes and not names:
+        return {"custom": WORKLOADS["solo"]._replace(**sizes)}
+    return {name: WORKLOADS[name]._replace(**sizes) for name in names or WORKLOADS}
+
+
+def _send(client: Client, prompt: list[int], new_tokens: int) -> Iterator[int]:
+    # A greedy answer to random tokens soon repeats itself, which speculation would race through.
+    for response in client.stream(
+        prompt, max_new_tokens=new_tokens, ignore_eos=True, temperature=1, top_k=0, top_p=1
+    ):
+        yield sum(len(output.token_ids) for output in response.outputs)
+
+
+def _settled_status(client: Client) -> ClusterStatus:
+    time.sleep(_COUNTERS_AGE_S)
+    return client.status()
+
+
+def stage_loads(before: ClusterStatus, after: ClusterStatus, seconds: float) -> list[StageLoad]:
+    """A step reads its stage's weights once, however many rows it has."""
+    earlier = {worker.name: worker for worker in before.workers}
+    loads = []
+    for worker in after.workers:
+        if worker.HasField("stage"):
+            busy_s = worker.busy_s - earlier[worker.name].busy_s
+            steps = worker.steps - earlier[worker.name].steps
+            rate = steps * worker.step_bytes / busy_s if busy_s else 0.0
+            share = rate / worker.bandwidth_bytes_per_s
+            loads.append(StageLoad(worker.stage, worker.name, busy_s / seconds, rate, share))
+    return loads
+
+
+def _report(
+    name: str, workload: Workload, figures: Figures, stages: list[StageLoad]
+) -> Iterator[str]:
+    def waits(spread: Spread) -> str:
+        return f"{spread.median * 1e3:,.1f} ms median, {spread.p99 * 1e3:,.1f} ms 99th percentile"
+
+    yield (
+        f"{name}: {workload.clients * workload.requests} x ({workload.prompt_tokens} tokens in, "
+        f"{workload.new_tokens} out), {workload.clients} at a time, in {figures.seconds:.2f} s"
+    )
+    yield f"  throughput      {figures.tokens_per_s:,.1f} tokens/s, in and out"
+    yield f"  first token     {waits(figures.first_token_s)}"
+    if figures.between_tokens_s:
+        yield f"  between tokens  {waits(figures.between_tokens_s)}"
+        yield f"  decoding        {figures.decoded_per_s:,.1f} tokens/s in each stream"
+    for each in stages:
+        yield (
+            f"  {f'stage {each.stage}':16}{each.busy_share:.0%} busy, reading weights at "
+            f"{each.weight_bytes_per_s / 1e9:,.1f} GB/s, {each.bandwidth_share:.0%} of its "
+            f"bandwidth ({plain_line(each.worker)})"
+        )

@@ -1,0 +1,113 @@
+"""Workloads, and the figures that they yield. Any server will do, over any protocol."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+# Asks for exactly so many tokens after a prompt, and yields the count in each piece that arrives.
+Send = Callable[[list[int], int], Iterable[int]]
+
+
+class Workload(NamedTuple):
+    """The clients start together, and each sends its next request when the last has ended."""
+
+    clients: int
+    prompt_tokens: int
+    new_tokens: int
+    requests: int = 1  # from each client
+
+
+WORKLOADS = {
+    "solo": Workload(clients=1, prompt_tokens=128, new_tokens=64),
+    "batch": Workload(clients=16, prompt_tokens=128, new_tokens=64),
+    "prefill": Workload(clients=1, prompt_tokens=1024, new_tokens=1),
+}
+WARM_UP = Workload(clients=1, prompt_tokens=8, new_tokens=4)
+
+
+class Piece(NamedTuple):
+    at: float
+    tokens: int
+
+
+class Trace(NamedTuple):
+    sent_at: float
+    pieces: list[Piece]
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    seconds: float
+    tokens_per_s: float  # in and out, of all clients together
+    decoded_per_s: float | None  # of one stream, after its first token
+    first_token_s: Spread
+    between_tokens_s: Spread | None
+
+
+def run(workload: Workload, send: Send, vocab_size: int) -> Figures:
+    """Every prompt is fresh, so that no prefix cache has a part in the result."""
+    start, abandoned = threading.Barrier(workload.clients), threading.Event()
+
+    def client() -> list[Trace]:
+        traces: list[Trace] = []
+        start.wait()
+        while len(traces) < workload.requests and not abandoned.is_set():
+            prompt = random_prompt(workload.prompt_tokens, vocab_size)
+            traces.append(trace(send, prompt, workload.new_tokens))
+        return traces
+
+    pool = ThreadPoolExecutor(workload.clients)
+    try:
+        clients = [pool.submit(client) for _ in range(workload.clients)]
+        return summarize(workload, [each for client in clients for each in client.result()])
+    finally:
+        abandoned.set()
+        start.abort()
+        pool.shutdown(wait=False)
+
+
+def random_prompt(tokens: int, vocab_size: int) -> list[int]:
+    """Vocabularies keep their special tokens at one end or the other."""
+    return random.choices(range(vocab_size // 10, vocab_size - vocab_size // 10), k=tokens)
+
+
+def trace(send: Send, prompt: list[int], new_tokens: int) -> Trace:
+    sent_at = time.perf_counter()
+    pieces = [Piece(time.perf_counter(), tokens) for tokens in send(prompt, new_tokens) if tokens]
+    return Trace(sent_at, pieces)
+
+
+def summarize(workload: Workload, traces: Sequence[Trace]) -> Figures:
+    seconds = max(each.pieces[-1].at for each in traces) - min(each.sent_at for each in traces)
+    # Tokens that arrive together share the wait for them.
+    gaps = [
+        (piece.at - earlier.at) / piece.tokens
+        for each in traces
+        for earlier, piece in pairwise(each.pieces)
+        for _ in range(piece.tokens)
+    ]
+    return Figures(
+        seconds=seconds,
+        tokens_per_s=len(traces) * (workload.prompt_tokens + workload.new_tokens) / seconds,
+        decoded_per_s=len(gaps) / sum(gaps) if gaps else None,
+        first_token_s=_spread([each.pieces[0].at - each.sent_at for each in traces]),
+        between_tokens_s=_spread(gaps) if gaps else None,
+    )
+
+
+def _spread(values: list[float]) -> Spread:
+    """By nearest rank, so each figure is a wait that somebody had."""
+    ranked = sorted(values)
+    return Spread(*(ranked[math.ceil(len(ranked) * percent / 100) - 1] for percent in (50, 99)))
