@@ -91,6 +91,8 @@ class ManualStage(Section):
 class RayConfig(Section):
     address: Text = "auto"
     workers: PositiveInt
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    cpus: PositiveInt | None = None
 
 
 class TlsFiles(Section):

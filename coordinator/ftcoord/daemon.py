@@ -17,6 +17,7 @@ from ftcoord.checkpoints import open_checkpoint
 from ftcoord.cluster.cluster import Cluster
 from ftcoord.cluster.local import run_local_worker
 from ftcoord.cluster.membership import Membership
+from ftcoord.cluster.ray import run_ray_workers
 from ftcoord.cluster.weights import add_weights_service
 from ftcoord.config import Config
 from ftcoord.service import Service
@@ -50,6 +51,8 @@ class Daemon:
         self._spawn(self._serve())
         for index in range(self._config.local_workers):
             self._spawn(run_local_worker(self._config, address, index))
+        if self._config.ray:
+            self._spawn(run_ray_workers(self._config, address))
         try:
             await self._ended
         finally:
