@@ -1,7 +1,6 @@
 """Turns a name into a Repository: a local folder, or one commit of a model on the hub."""
 
 import logging
-import re
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,6 @@ from ftcoord.checkpoints.repository import Report, Repository, digest, names_in
 
 log = logging.getLogger(__name__)
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _PATIENCE_S = 10  # for the hub's first answer, before the cache is used instead
 
 
@@ -30,14 +28,10 @@ class _HubDown(Exception):
 
 
 def open_repository(name: str, revision: str, report: Report) -> Repository:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        folder = folder.resolve()
+    """`name` is as a Config holds it: a folder's absolute path, or else a hub name."""
+    if Path(name).is_absolute():
+        folder = Path(name).resolve()
         return Repository(name, folder, _lock_path(f"folder--{digest(str(folder))}"), report)
-    if folder.exists():
-        raise UserError(f"{name} is a file; name the folder that holds the checkpoint")
-    if not _HUB_NAME.fullmatch(name):
-        raise UserError(f"there is no folder {name}; name a folder, or a hub model as OWNER/NAME")
     with _explained(name, revision):
         return HubRepository(name, revision, report)
 

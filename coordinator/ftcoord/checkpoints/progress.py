@@ -42,9 +42,11 @@ class Progress:
         self.advance(0)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         if not self._bar.disable:  # stopping a disabled bar prints an empty line
             self._bar.stop()
+        if not failure:
+            log.info("%s: done", self._title)
 
     def advance(self, size: int) -> None:
         self._done += size

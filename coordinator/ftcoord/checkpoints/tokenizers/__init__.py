@@ -35,18 +35,17 @@ def _load(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
     def fetch(*names: str) -> None:
         repository.fetch([name for name in (*names, *_COMPANIONS) if name in repository.names])
 
-    config, folder = repository.settings("tokenizer_config.json"), repository.folder
+    config = repository.settings("tokenizer_config.json")
     if tokenizer := chatglm.load(repository, config):
         return tokenizer
     code = config.values.get("auto_map") or {}
     has_code = isinstance(code, list) or "AutoTokenizer" in code
     if has_code and trust_remote_code:
         fetch(*(n for n in repository.names if n.endswith(_CODE_AND_DATA) and "/" not in n))
-        with repository.locked():
-            return libraries.load_with_transformers(folder, config, trust_remote_code=True)
+        return libraries.load_with_transformers(repository, config, trust_remote_code=True)
     if "tokenizer.json" in repository.names:
         fetch("tokenizer.json")
-        return libraries.read_tokenizer_json(folder, config)
+        return libraries.read_tokenizer_json(repository.folder, config)
     if has_code:
         raise UserError(
             f"the tokenizer of {repository} is code that comes with it; "
@@ -54,5 +53,5 @@ def _load(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
         )
     if any(name in repository.names for name in _VOCABULARIES):
         fetch(*_VOCABULARIES, "merges.txt")
-        return libraries.load_with_transformers(folder, config, trust_remote_code=False)
+        return libraries.load_with_transformers(repository, config, trust_remote_code=False)
     return None

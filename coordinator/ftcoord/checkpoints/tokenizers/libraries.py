@@ -2,11 +2,13 @@
 
 import tempfile
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
 from ftcoord.checkpoints.tokenizers.base import Tokenizer
 from ftcoord.checkpoints.tokenizers.chat import ChatTemplate
@@ -90,27 +92,23 @@ def read_tokenizer_json(folder: Path, config: Settings) -> Tokenizer:
     return FastTokenizer(backend, end_ids, _template(folder, config, roles))
 
 
-def load_with_transformers(folder: Path, config: Settings, trust_remote_code: bool) -> Tokenizer:
+def load_with_transformers(
+    repository: Repository, config: Settings, trust_remote_code: bool
+) -> Tokenizer:
     """transformers imports a copy of the checkpoint's code, made with no lock or atomic rename.
 
     In a folder that processes share, one could import the half that another has written so far.
+    The lock is for what that code itself may write.
     """
-    from transformers import dynamic_module_utils
+    from transformers import AutoTokenizer, dynamic_module_utils
 
-    with tempfile.TemporaryDirectory(prefix="ftcoord-modules-") as private:
+    folder, inert = repository.folder, _inert_config(repository.folder)
+    lock = repository.locked() if trust_remote_code else nullcontext()
+    with lock, tempfile.TemporaryDirectory(prefix="ftcoord-modules-") as private:
         vars(dynamic_module_utils)["HF_MODULES_CACHE"] = private
-        return _load_automatically(folder, config, trust_remote_code)
-
-
-def _load_automatically(folder: Path, config: Settings, trust_remote_code: bool) -> Tokenizer:
-    from transformers import AutoTokenizer
-
-    loaded: Any = AutoTokenizer.from_pretrained(
-        folder,
-        config=_inert_config(folder),
-        trust_remote_code=trust_remote_code,
-        local_files_only=True,
-    )
+        loaded: Any = AutoTokenizer.from_pretrained(
+            folder, config=inert, trust_remote_code=trust_remote_code, local_files_only=True
+        )
     roles = {role: str(token) for role, token in loaded.special_tokens_map.items()}
     end_ids = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
     template = _template(folder, config, roles)

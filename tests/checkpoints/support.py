@@ -1,0 +1,133 @@
+"""Ways to change a checkpoint, to check one, and to give a process an unusual disk."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from safetensors.torch import load, save_file
+
+from ftcluster.errors import UserError
+from tests.support.checkpoints import open_model, tiny_checkpoint
+
+DATA = Path(__file__).parent / "data"
+PROMPT = [(37 * n * n + 11 * n) % 500 for n in range(50)]  # longer than a window or a KV block
+
+_LONGROPE = {
+    "short_factor": [1 + n / 4 for n in range(6)],
+    "long_factor": [9.0] * 6,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# A family, and the settings that send it down another path.
+VARIANTS = {
+    "bloom": {},
+    "bloom-six-heads-post-norm": {
+        "hidden_size": 96,
+        "n_head": 6,
+        "apply_residual_connection_post_layernorm": True,
+    },
+    "glm": {},
+    "glm4": {},
+    "gpt2": {},
+    "gpt2-scaled-by-depth-untied": {
+        "scale_attn_by_inverse_layer_idx": True,
+        "tie_word_embeddings": False,
+        "n_inner": 96,
+    },
+    "gpt2-unscaled": {"scale_attn_weights": False, "activation_function": "relu"},
+    "gpt_neox": {},
+    "gpt_neox-serial": {"use_parallel_residual": False, "attention_bias": False},
+    "gptj": {},
+    "llama": {},
+    "llama-biased-tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama-linear": {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    "llama-dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+    "llama-llama3": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+    "llama-yarn": {"rope_parameters": _YARN},
+    "llama-yarn-tuned": {
+        "rope_parameters": _YARN
+        | {"beta_fast": 16.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
+    },
+    "mistral": {},
+    "mistral-no-window": {"sliding_window": None},
+    "opt": {},
+    "opt-350m": {"do_layer_norm_before": False, "word_embed_proj_dim": 32},
+    "opt-unbiased": {"enable_bias": False, "_remove_final_layer_norm": True},
+    "phi3": {"sliding_window": 20},
+    "phi3-longrope": {
+        "original_max_position_embeddings": 128,
+        "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **_LONGROPE},
+    },
+    "qwen2": {},
+    "qwen2-windowed": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2},
+    "qwen3": {},
+}
+
+
+def tiny_variant(name, folder):
+    settings = json.loads(json.dumps(VARIANTS[name]))  # transformers changes what it is given
+    return tiny_checkpoint(name.partition("-")[0], folder, **settings)
+
+
+def expected_cases(name):
+    """What the original code made of a folder in data/: a prompt, its tokens and their logprobs."""
+    cases = json.loads((DATA / name.partition("/")[0] / "expected.json").read_text())["cases"]
+    return [(case["prompt_ids"], (case["output_ids"], case["logprobs"])) for case in cases]
+
+
+def assert_close(found, expected, tolerance=2e-4):
+    """Compare two outputs, each of tokens and their log-probabilities."""
+    assert found[0] == expected[0]
+    assert found[1] == pytest.approx(expected[1], abs=tolerance)
+
+
+def refusal(model, **settings):
+    with pytest.raises(UserError) as raised:
+        open_model(model, **settings)
+    return str(raised.value)
+
+
+def edit_json(path, *removed, **changed):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({k: v for k, v in values.items() if k not in removed} | changed))
+
+
+@contextmanager
+def edited_tensors(folder):
+    path = folder / "model.safetensors"
+    tensors = load(path.read_bytes())
+    yield tensors
+    save_file(tensors, path)
+
+
+class Mount(NamedTuple):
+    prefix: list[str]  # for a command that is to see it
+    path: Path  # where this process sees it
+
+
+@contextmanager
+def private_mount(folder, *arguments):
+    """Mount over a folder, in a namespace that vanishes with the test."""
+    folder.mkdir(parents=True, exist_ok=True)
+    script = ["sh", "-c", 'mount "$@" && echo && cat', "sh", *arguments, folder]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--map-root-user", "--mount", *script], **pipes) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("needs user and mount namespaces")
+        enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        yield Mount(enter, Path(f"/proc/{holder.pid}/root{folder}"))
+
+
+def small_disk(folder, size):
+    return private_mount(folder, "-t", "tmpfs", "-o", f"size={size}", "none")

@@ -1,0 +1,140 @@
+"""Every family says what its original says, or names the setting that it cannot follow."""
+
+import json
+import shutil
+
+import pytest
+
+from ftcoord.checkpoints import Defaults, describe_checkpoint
+from ftcoord.checkpoints.families import FAMILIES
+from ftcoord.config import Config
+from tests.checkpoints.support import (
+    DATA,
+    PROMPT,
+    VARIANTS,
+    assert_close,
+    edit_json,
+    expected_cases,
+    refusal,
+    tiny_variant,
+)
+from tests.support.checkpoints import END_ID, LocalModel, open_model, reference_greedy
+
+
+def test_no_family_goes_untested():
+    assert set(FAMILIES) - set(VARIANTS) == {"chatglm"}  # which transformers lacks
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_and_three_stages_match_transformers(ops, tmp_path, variant):
+    folder = tiny_variant(variant, tmp_path)
+    whole, split = (LocalModel(folder, ops, stages=stages) for stages in (1, 3))
+    output = whole.greedy(PROMPT, 12)
+    assert_close(output, reference_greedy(folder, PROMPT, 12))
+    assert split.greedy(PROMPT, 12) == output
+
+    spec, shapes = describe_checkpoint(Config(model=str(folder)))
+    assert spec == whole.spec
+    assert shapes == {name: t.shape for name, t in whole.checkpoint.manifest.tensors.items()}
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_pythia_matches_transformers(ops, stages):
+    model = LocalModel(name := "EleutherAI/pythia-70m", ops, stages=stages, dtype="float32")
+    prompt = model.checkpoint.tokenizer.encode("The lighthouse keeper climbed the stairs, and")
+    assert_close(model.greedy(prompt, 16), reference_greedy(name, prompt, 16), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("name", ["chatglm-6b-tiny", "chatglm3-tiny"])
+def test_chatglm_matches_its_original_code(ops, name, stages):
+    model = LocalModel(DATA / name, ops, stages=stages, dtype="float32")
+    for prompt, expected in expected_cases(name):
+        assert_close(model.greedy(prompt, 16), expected)
+
+
+@pytest.mark.parametrize(
+    ("variant", "older"),
+    [
+        ("llama", {"rope_theta": 300.0, "rope_scaling": None}),
+        ("llama", {"rope_theta": 300.0, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 128,
+                "rope_scaling": {"type": "su", "short_factor": [2] * 8, "long_factor": [9] * 8},
+            },
+        ),
+    ],
+)
+def test_rotary_settings_are_read_as_older_files_spell_them(ops, tmp_path, variant, older):
+    edit_json(tiny_variant(variant, tmp_path) / "config.json", "rope_parameters", **older)
+    assert_close(LocalModel(tmp_path, ops).greedy(PROMPT, 8), reference_greedy(tmp_path, PROMPT, 8))
+
+
+def test_longrope_serves_only_its_original_length(tmp_path):
+    assert open_model(tiny_variant("phi3-longrope", tmp_path)).spec.max_positions == 128
+
+
+def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
+    def frequencies(name):
+        shutil.copy(DATA / "chatglm3-tiny" / "config.json", tmp_path)
+        edit_json(tmp_path / "config.json", _name_or_path=name, rope_ratio=16)
+        return describe_checkpoint(Config(model=str(tmp_path)))[0].rotary.frequencies
+
+    exponents = [-pair / 8 for pair in range(8)]
+    assert frequencies("chatglm2-6b-32k") == pytest.approx([10_000**e / 16 for e in exponents])
+    assert frequencies("chatglm3-6b-32k") == pytest.approx([160_000**e for e in exponents])
+
+
+@pytest.mark.parametrize(
+    ("base", "settings", "named"),
+    [
+        ("llama", {"model_type": "mamba"}, 'model_type to "mamba": the supported values are bloom'),
+        ("llama", {"model_type": None}, "lacks the setting model_type"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"hidden_act": "quick_gelu"}, "hidden_act"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),
+        ("llama", {"rope_parameters": {"full_attention": {}}}, "differ by layer"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"num_hidden_layers": "many"}, "num_hidden_layers"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("llama", {"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),
+        ("llama", {"rms_norm_eps": -1}, "rms_norm_eps"),
+        ("llama", {"model_type": "mistral", "layer_types": ["linear"] * 4}, "layer_types"),
+        ("llama", {"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ("llama", {"model_type": "opt", "layer_norm_elementwise_affine": False}, "affine"),
+        ("llama", {"model_type": "bloom", "pretraining_tp": 2, "slow_but_exact": True}, "slow_but"),
+        ("chatglm-6b-tiny", {"position_encoding_2d": False}, "position_encoding_2d"),
+        ("chatglm-6b-tiny", {"quantization_bit": 4}, "quantization_bit"),
+        ("chatglm3-tiny", {"pre_seq_len": 128}, "pre_seq_len"),
+        (
+            "chatglm3-tiny",
+            {"_name_or_path": "tuned", "padded_vocab_size": 65024, "rope_ratio": 16},
+            "rope_ratio",
+        ),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_named(tiny_llama, tmp_path, base, settings, named):
+    config = (tiny_llama if base == "llama" else DATA / base) / "config.json"
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(config.read_text()) | settings))
+    assert named in refusal(tmp_path)
+
+
+def test_end_ids_and_sampling_come_from_the_checkpoint(llama, caplog):
+    generation = llama / "generation_config.json"
+    edit_json(llama / "config.json", eos_token_id=7)
+    edit_json(generation, eos_token_id=[8, 9, 9999], temperature=0.5, top_k=-1, top_p=0.9)
+    checkpoint = open_model(llama)
+    assert checkpoint.end_ids == {7, 8, 9, END_ID}  # the last is the tokenizer's
+    assert checkpoint.defaults == Defaults()
+
+    edit_json(generation, do_sample=True, no_repeat_ngram_size=3)
+    assert open_model(llama).defaults == Defaults(temperature=0.5, top_k=0, top_p=0.9)
+    assert "sets no_repeat_ngram_size, which is not applied" in caplog.text
+
+    edit_json(generation, top_p=90)
+    assert "sets top_p to 90" in refusal(llama)
