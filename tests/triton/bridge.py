@@ -12,7 +12,11 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 ADDRESSES = dict(zip(("grpc", "http"), sys.argv[1:3], strict=True))
-HEADERS = {"authorization": f"Bearer {sys.argv[3]}"}
+
+
+def key():
+    """A new dict each time, because the HTTP client adds its own headers to the one it is given."""
+    return {"authorization": f"Bearer {sys.argv[3]}"}
 
 
 def tensors(library, inputs, **options):
@@ -34,7 +38,7 @@ def infer(library, client, model, inputs, outputs=(), binary=True, **options):
     form = {} if binary else {"binary_data": False}
     wanted = [library.InferRequestedOutput(name, **form) for name in outputs]
     sent = list(tensors(library, inputs, **form))
-    return arrays(client.infer(model, sent, outputs=wanted or None, headers=HEADERS, **options))
+    return arrays(client.infer(model, sent, outputs=wanted or None, headers=key(), **options))
 
 
 def stream(library, client, requests):
@@ -48,7 +52,7 @@ def stream(library, client, requests):
         final = response.parameters["triton_final_response"].bool_param
         responses[response.id].append(arrays(result) | {"final": final})
 
-    client.start_stream(receive, headers=HEADERS)
+    client.start_stream(receive, headers=key())
     for request_id, (model, inputs) in requests.items():
         client.async_stream_infer(model, list(tensors(library, inputs)), request_id=request_id)
     client.stop_stream()
@@ -57,7 +61,7 @@ def stream(library, client, requests):
 
 def ask(library, client, method, arguments=(), with_key=True):
     as_json = {"as_json": True} if library is tritonclient.grpc and "get_" in method else {}
-    return getattr(client, method)(*arguments, headers=HEADERS if with_key else None, **as_json)
+    return getattr(client, method)(*arguments, headers=key() if with_key else None, **as_json)
 
 
 for line in sys.stdin:

@@ -247,8 +247,8 @@ def test_the_server_describes_itself_and_its_models(triton, protocol):
     words = inputs["stop_words_list"]
     assert (words["datatype"], np.array(words["shape"], int).tolist()) == ("INT32", [-1, 2, -1])
 
-    config = ask("get_model_config", "ensemble")
-    config = config["config"] if protocol == "grpc" else config
+    configs = {model["name"]: ask("get_model_config", model["name"]) for model in models}
+    config = configs["ensemble"]["config"] if protocol == "grpc" else configs["ensemble"]
     required = [(i["name"], i["data_type"]) for i in config["input"] if not i.get("optional")]
     assert required == [("INPUT_0", "TYPE_STRING"), ("INPUT_1", "TYPE_UINT32")]
     assert config["max_batch_size"] == 1024

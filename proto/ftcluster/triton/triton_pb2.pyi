@@ -33,6 +33,7 @@ class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.Val
     TYPE_UINT32: _DataType.ValueType  # 4
     TYPE_UINT64: _DataType.ValueType  # 5
     TYPE_INT32: _DataType.ValueType  # 8
+    TYPE_FP16: _DataType.ValueType  # 10
     TYPE_FP32: _DataType.ValueType  # 11
     TYPE_STRING: _DataType.ValueType  # 13
     """What a tensor calls BYTES."""
@@ -44,6 +45,7 @@ TYPE_BOOL: DataType.ValueType  # 1
 TYPE_UINT32: DataType.ValueType  # 4
 TYPE_UINT64: DataType.ValueType  # 5
 TYPE_INT32: DataType.ValueType  # 8
+TYPE_FP16: DataType.ValueType  # 10
 TYPE_FP32: DataType.ValueType  # 11
 TYPE_STRING: DataType.ValueType  # 13
 """What a tensor calls BYTES."""

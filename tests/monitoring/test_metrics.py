@@ -1,0 +1,120 @@
+"""/metrics, read by Prometheus's own parser, agrees with what clients saw."""
+
+import re
+import signal
+from collections import Counter
+from pathlib import Path
+
+import grpc
+import httpx2 as httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster import PATIENCE_S, Cluster, wait_for
+
+KEY, SPARE = "metrics-key", 'a "spare" \\ {x="1"}'
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("metrics")
+    model = tiny_checkpoint("gpt2", folder / "model")
+    settings = {"api_keys": [KEY], "max_running": 2, "max_queued": 1, "speculation": False}
+    with Cluster(folder, model, workers=2, failure_timeout_s=PATIENCE_S, **settings) as cluster:
+        cluster.start_worker(SPARE)
+        yield cluster
+
+
+def get(cluster, key=KEY):
+    headers = {"authorization": f"Bearer {key}"}
+    return httpx.get(f"{cluster.url}/metrics", headers=headers, trust_env=False)
+
+
+def scrape(cluster):
+    """Each sample by its short name and its labels' values, in the order of the labels' names."""
+    return Counter(
+        {
+            (s.name.removeprefix("ftcluster_"), *(v for _, v in sorted(s.labels.items()))): s.value
+            for family in text_string_to_metric_families(get(cluster).text)
+            for s in family.samples
+        }
+    )
+
+
+def test_metrics_need_the_key(cluster):
+    assert get(cluster, "wrong").status_code == 401
+
+
+def test_requests_tokens_and_latencies_are_counted(cluster):
+    cluster.wait_clean()
+    before, prompt = scrape(cluster), list(range(40))
+    cluster.generate(prompt, max_new_tokens=5)
+    cluster.generate(prompt, max_new_tokens=3, n=2)  # two full blocks of it are cached
+
+    grown = scrape(cluster) - before
+    assert grown["requests_total", "finished"] == 2
+    assert grown["prompt_tokens_total",] == 80
+    assert grown["cached_tokens_total",] == 32
+    assert grown["generated_tokens_total",] == 11
+    assert grown["first_token_seconds_count",] == grown["request_seconds_bucket", "+Inf"] == 2
+    assert grown["next_token_seconds_count",] == 1
+    assert 0 < grown["first_token_seconds_sum",] < grown["request_seconds_sum",]
+
+    stages = [(str(worker.stage), worker.name) for worker in cluster.stages()]
+    wait_for(lambda: all((scrape(cluster) - before)["worker_stops_total", *s] >= 3 for s in stages))
+    grown = scrape(cluster) - before
+    for stage in stages:
+        assert grown["worker_computed_tokens_total", *stage] >= 44
+        assert grown["worker_busy_seconds_total", *stage] > 0
+    assert grown["worker_hop_seconds_count", *stages[0]] >= 8
+    assert grown["worker_hop_seconds_sum", *stages[0]] > 0
+
+
+def test_a_full_cluster_shows_its_queue_its_refusals_and_its_cancels(cluster):
+    before, last = scrape(cluster), cluster.workers[cluster.stages()[-1].name]
+    last.send_signal(signal.SIGSTOP)  # so that nothing ends by itself
+    streams = []
+    for count in (1, 2):
+        streams.append(cluster.stream([1, 2, count], max_new_tokens=2000))
+        cluster.wait_until(lambda status: status.running == len(streams))
+    streams.append(cluster.stream([3], max_new_tokens=2000))
+    cluster.wait_until(lambda status: status.queued == 1)
+
+    with pytest.raises(grpc.RpcError):
+        cluster.generate([4], max_new_tokens=1)
+    full = scrape(cluster)
+    for stream in reversed(streams):
+        stream.cancel()
+    last.send_signal(signal.SIGCONT)
+    cluster.wait_clean()
+
+    assert (full["running_sequences",], full["queued_requests",]) == (2, 1)
+    assert 2 <= full["kv_used_blocks",] < full["kv_capacity_blocks",]
+    grown = scrape(cluster) - before
+    assert (grown["requests_total", "refused"], grown["requests_total", "cancelled"]) == (1, 3)
+    assert grown["request_seconds_count",] == 0
+
+
+def test_a_failover_moves_the_stage_label_to_the_spare(cluster):
+    cluster.wait_until(lambda status: len(status.workers) == 3)
+    before, lost = scrape(cluster), cluster.stages()[1]
+    assert (before["workers", "serving"], before["workers", "spare"]) == (2, 1)
+    assert ("worker_layers", "", SPARE) in before
+
+    cluster.workers[lost.name].end()
+    cluster.wait_until(lambda status: status.failovers and status.ready)
+
+    after = scrape(cluster)
+    assert (after["ready",], after["failovers_total",], after["workers", "spare"]) == (1, 1, 0)
+    layers = {key[2]: value for key, value in after.items() if key[0] == "worker_layers"}
+    assert lost.name not in layers
+    assert sum(layers.values()) == 4
+    assert any(("worker_layers", stage, SPARE) in after for stage in "01")
+
+
+def test_the_manual_lists_exactly_the_metrics_that_exist(cluster):
+    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    rows = re.findall(r"^\| (.*) \| (counter|gauge|histogram|summary) \|", manual, re.MULTILINE)
+    listed = {(name, kind) for names, kind in rows for name in re.findall(r"`(\w+)", names)}
+    assert listed == set(re.findall(r"# TYPE ftcluster_(\w+) (\w+)", get(cluster).text))
