@@ -1,0 +1,43 @@
+"""The kernels as nvcc compiles them."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.cuda.build import KERNELS, ROOT
+
+pytestmark = pytest.mark.slow
+
+ARCHITECTURES = {"80", "86", "89", "90"}
+
+
+@pytest.fixture(scope="module")
+def nvcc():
+    if found := os.environ.get("CUDACXX") or shutil.which("nvcc"):
+        return found
+    from_pypi = "build/nvcc/nvidia/cu13/bin/nvcc"
+    subprocess.run(["make", from_pypi], cwd=ROOT, check=True)
+    return ROOT / from_pypi
+
+
+@pytest.mark.parametrize("source", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
+def test_no_kernel_spills_registers_on_any_architecture(nvcc, source, tmp_path):
+    targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in ARCHITECTURES]
+    options = ["-std=c++17", "-O3", "-Werror=all-warnings", "-Xptxas=-v", "-fatbin", *targets]
+    command = [nvcc, *options, source, "-o", tmp_path / "out"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    reports = re.findall(
+        r"entry function '(\w+)' for 'sm_(\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill",
+        result.stderr,
+        re.DOTALL,
+    )
+    assert {architecture for _, architecture, _, _ in reports} == ARCHITECTURES
+    for kernel, architecture, stack, spilled in reports:
+        assert spilled == "0", f"{kernel} on sm_{architecture}"
+        # An array that left the registers is as slow as a spill. sincosf has one, for huge angles.
+        assert stack == "0" or "Angles" in kernel, f"{kernel} on sm_{architecture}"
