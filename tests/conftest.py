@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# The references are small, and torch's spinning threads would take the daemons' cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from tests.support.certificates import self_signed
 from tests.support.checkpoints import reference_greedy, tiny_checkpoint
 from tests.support.cluster import Cluster
 from tests.support.faulty_worker import Faults
+from tests.support.streams import outcome
 
 KEY, TOKEN = "client-key-31c4", "cluster-token-77ab"
 
@@ -39,14 +40,6 @@ def connect(cluster, address, timeout_s=60):
 
 def ports(cluster):
     return [cluster.settings["cluster_listen"], *(w.address for w in cluster.status().workers)]
-
-
-def outcome(channel, method, secret):
-    try:
-        next(channel.stream_stream(method)(iter([b""]), metadata=bearer(secret), timeout=60), None)
-    except grpc.RpcError as error:
-        return error.code()
-    return grpc.StatusCode.OK
 
 
 def test_every_internal_method_refuses_all_but_the_token_on_every_port(cluster):

@@ -3,6 +3,10 @@
 import random
 from itertools import chain
 
+import grpc
+
+from ftcluster.security import bearer
+
 
 def varied_requests(count=16, new_tokens=120, vocabulary=500):
     """Prompts and settings, half of them greedy and half seeded."""
@@ -35,6 +39,15 @@ def alone(cluster, requests):
 
 def together(cluster, requests):
     return [transcript(stream) for stream in [cluster.stream(**request) for request in requests]]
+
+
+def outcome(channel, method, secret):
+    """The status with which any method, called by its path, answers an empty message."""
+    try:
+        next(channel.stream_stream(method)(iter([b""]), metadata=bearer(secret), timeout=60), None)
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
 
 
 class LiveStreams:

@@ -225,6 +225,8 @@ class Executor:
         self.computing, began = True, time.perf_counter()
         output = seat.stage.execute(step) if seat.role.rank else seat.stage.run(step, seat.share)
         self.counters.busy_s += time.perf_counter() - began
+        if seat.closed:
+            return  # closing aborts NCCL, whose collectives then end with wrong sums and no error
         if isinstance(output, StepResult):
             seat.coordinator.send(wire.WorkerMessage(result=codec.encode_result(output)))
         elif seat.next:

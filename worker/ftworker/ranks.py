@@ -1,5 +1,6 @@
 """The collectives among a stage's workers: Gloo on CPUs, and NCCL on GPUs."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -15,6 +16,9 @@ from ftcluster.shards import Role
 
 # The coordinator notices a lost rank long before this, and the next plan closes the group.
 _LAST_RESORT = timedelta(minutes=5)
+
+# By default torch ends the process when NCCL loses a peer. Here the next plan closes the group.
+os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
 class RanksLost(Exception):
@@ -44,7 +48,11 @@ class Group:
             client = distributed.TCPStore(*rendezvous, timeout=_LAST_RESORT)
             store = distributed.PrefixStore(str(epoch), client)
             if self._device.type == "cuda":
-                return distributed.ProcessGroupNCCL(store, self._rank, self.size)
+                torch.cuda.set_device(self._device)
+                nccl = distributed.ProcessGroupNCCL(store, self._rank, self.size)
+                # Or the first step would wait for the other ranks, where `close` cannot end it.
+                nccl.eager_connect_single_device(self._device)
+                return nccl
             # Left to itself, Gloo listens on whatever the host name resolves to.
             gloo: Any = distributed.ProcessGroupGloo
             options = gloo._Options()
@@ -75,15 +83,18 @@ class Group:
             threading.Thread(target=backend.abort, daemon=True).start()
 
     def _complete(self, start: Callable[[], Any]) -> None:
+        self.waiting = True  # NCCL takes seconds to open the links of a first collective
         try:
             work = start()
+            if self._device.type == "cuda":
+                work.wait()  # orders the streams, and does not block the host
+                return
         except (RuntimeError, AttributeError) as error:  # AttributeError: closed just now
             raise RanksLost(str(error)) from None
-        if self._device.type == "cuda":
-            work.wait()  # orders the streams, and does not block the host
-        else:
-            work.get_future().add_done_callback(lambda done: self._outcomes.put(done.wait))
-            self._await()
+        finally:
+            self.waiting = False
+        work.get_future().add_done_callback(lambda done: self._outcomes.put(done.wait))
+        self._await()
 
     def _await(self) -> Any:
         self.waiting = True

@@ -77,6 +77,8 @@ class Session:
             cause = first_line if explained else f"{type(error).__name__}: {first_line}"
             log.error("leaving the cluster: %s", cause, exc_info=None if explained else error)
             self.send(wire.WorkerMessage(failed=cause))
+            # The frames hold the KV cache, and the next plan needs its memory.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
 
     def _obey(self, order: wire.Order) -> None:
         match order.WhichOneof("kind"):

@@ -75,6 +75,9 @@ class Members:
         uncut = placer.context if placer.spec.prefix_marks else 0
         tokens = largest_step(plan.lineup.placement.step_tokens, config.max_running, uncut)
         layer_s = placer.longest_layer_s(tokens, seat.worker.capacity.flops_per_s)
+        # A CPU shows progress after each layer. A GPU queues them all, and then waits once.
+        on_gpu = self.by_name[seat.worker.name].hello.device != "cpu"
+        silent_s = layer_s * (len(seat.role.layers) if on_gpu else 1)
         leader = self.by_name[plan.lineup.groups[seat.stage][0].name]
         rendezvous = Address.parse(leader.hello.address)._replace(port=leader.rendezvous_port)
         assign = wire.Assign(
@@ -83,7 +86,7 @@ class Members:
             step_tokens=tokens,
             step_rows=config.max_running,
             max_context=placer.context,
-            stall_timeout_s=config.failure_timeout_s + _STALL_MARGIN * layer_s,
+            stall_timeout_s=config.failure_timeout_s + _STALL_MARGIN * silent_s,
             rendezvous=str(rendezvous),
         )
         self._send(seat.worker, wire.Order(assign=assign))

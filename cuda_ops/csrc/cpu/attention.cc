@@ -3,7 +3,8 @@
 // query and out are [tokens, heads, head_size]. A task takes some of the queries that share a
 // sequence and a KV head, and passes over their keys in spans, keeping a running softmax. Spans
 // start at fixed positions and a hidden key adds an exact zero, so a query's result does not
-// depend on which others go with it.
+// depend on which others go with it. The first tile of queries fetches V while it reads K, and the
+// next K while it reads V.
 
 #include "cache.h"
 
@@ -85,7 +86,7 @@ class Attender {
   void Run(float* out) {
     const Range seen = SeenByAny(queries_, count_);
     for (int span = seen.begin / kSpan * kSpan; span < seen.end; span += kSpan) {
-      FindPages(span, seen.Within(span));
+      FindPages(span, seen);
       ForEachTile(count_, [&](auto height, int first) { AddSpan<height>(span, first); });
     }
     for (int i = 0; i < count_; ++i) {
@@ -100,25 +101,34 @@ class Attender {
   using Input = Product<Stored>::Input;
   static constexpr int kDepth = Product<Stored>::kDepth;
 
-  void FindPages(int span, Range keys) {
-    const int first = keys.begin / kBlockTokens, last = (keys.end - 1) / kBlockTokens;
-    const int32_t* blocks = table_ + span / kBlockTokens;
-    // A tile may reach past either end. Any page will do there, because its scores get hidden.
-    for (int b = 0; b < kSpanBlocks; ++b)
-      keys_[b] = pages_.Keys(blocks[std::clamp(b, first, last)]);
-    for (int b = first; b <= last; ++b) {
-      values_[b] = pages_.Values(blocks[b]);
-      // Zero times a NaN in an unwritten slot is no zero, and an odd head size makes the last
-      // vector reach past the page. Such pages are read from a cleaned copy.
-      const int written = keys.end - b * kBlockTokens;
-      if (written >= kBlockTokens && head_size_ == stride_) continue;
-      Stored* copy = copies_ + b * pages_.size();
-      std::copy_n(values_[b], pages_.size(), copy);
-      for (int token = written; token < kBlockTokens; ++token) {
-        for (int64_t c = 0; c < head_size_; ++c) copy[pages_.ValueIndex(token, c)] = {};
+  void FindPages(int span, Range seen) {
+    const int first = seen.begin / kBlockTokens, last = (seen.end - 1) / kBlockTokens;
+    for (int b = 0; b < kSpanBlocks; ++b) {
+      // A tile may reach past either end. Any page will do there, because its scores get hidden.
+      const int index = span / kBlockTokens + b;
+      const int32_t block = table_[std::clamp(index, first, last)];
+      keys_[b] = pages_.Keys(block);
+      values_[b] = pages_.Values(block);
+      // After the last span, the next task most likely reads the next KV head from the start.
+      next_keys_[b] = span + kSpan < seen.end
+                          ? pages_.Keys(table_[std::min(index + kSpanBlocks, last)])
+                          : pages_.Keys(table_[std::min(first + b, last)]) + pages_.size();
+      const int written = seen.end - index * kBlockTokens;
+      if (written > 0 && (written < kBlockTokens || head_size_ != stride_)) {
+        values_[b] = CleanCopy(values_[b], written, copies_ + b * pages_.size());
       }
-      values_[b] = copy;
     }
+  }
+
+  // Zero times a NaN in an unwritten slot is no zero, and a head size that is no multiple of
+  // kLanes makes the last vector reach past the page. Such pages are read from a copy.
+  const Stored* CleanCopy(const Stored* page, int written, Stored* copy) const {
+    const int tokens = RoundUp(std::min(written, kBlockTokens), kDepth);
+    std::fill(std::copy_n(page, tokens * head_size_, copy), copy + pages_.size(), Stored{});
+    for (int token = written; token < tokens; ++token) {
+      for (int64_t c = 0; c < head_size_; ++c) copy[pages_.ValueIndex(token, c)] = {};
+    }
+    return copy;
   }
 
   template <int kRows>
@@ -130,7 +140,8 @@ class Attender {
     for (int key = keys.begin / kTileColumns * kTileColumns; key < keys.end; key += kTileColumns) {
       Score<kRows>(first, key);
     }
-    for (int r = 0; r < kRows; ++r) Weigh(first + r, span, blocks, scores_[r], weights_[r]);
+    for (int r = 0; r < kRows; ++r) BiasAndHide(queries_[first + r], span, blocks, scores_[r]);
+    Weigh<kRows>(first, blocks);
     int64_t c = 0;
     for (; c + kTileColumns <= stride_; c += kTileColumns)
       Blend<kRows, kTileVecs>(first, blocks, c);
@@ -142,18 +153,18 @@ class Attender {
   [[gnu::noinline, gnu::flatten]] void Score(int first, int key) {
     Tile<Stored, kRows> tile{};
     const Input* inputs = inputs_ + first * stride_;
-    const Stored* const* pages = keys_ + key / kBlockTokens;
+    const int block = key / kBlockTokens;
     for (int64_t channel = 0; channel < head_size_; channel += kDepth) {
       tile.Step(inputs + channel, stride_, [&](int c) {
-        return pages[c / kBlockTokens] + channel * kBlockTokens + c % kBlockTokens * kDepth;
+        const int64_t at = channel * kBlockTokens + c % kBlockTokens * kDepth;
+        if (first == 0) Prefetch(values_[block + c / kBlockTokens] + at);
+        return keys_[block + c / kBlockTokens] + at;
       });
     }
     tile.Each([&](Vec sum, int r, int c) { Store(&scores_[r][key + c], sum); });
   }
 
-  // weights = 2^(score - highest), and what was summed before is rescaled to the new highest.
-  void Weigh(int index, int span, Range blocks, float* scores, Input* weights) {
-    Query& query = queries_[index];
+  static void BiasAndHide(const Query& query, int span, Range blocks, float* scores) {
     if (query.slope != 0) {
       for (int key = blocks.begin; key < blocks.end; key += kLanes) {
         const Vec distance = ToFloats(LaneIndices() + (span + key - query.position));
@@ -161,28 +172,44 @@ class Attender {
       }
     }
     const Range seen = query.seen.Within(span);
-    for (int key = blocks.begin; key < seen.begin; ++key) scores[key] = -kInfinity;
-    for (int key = seen.end; key < blocks.end; ++key) scores[key] = -kInfinity;
+    const auto hide = [&](int begin, int end) {
+      for (int key = begin / kLanes * kLanes; key < end; key += kLanes) {
+        const IntVec keys = LaneIndices() + key;
+        Store(scores + key, (keys >= begin) & (keys < end) ? -kInfinity : Load(scores + key));
+      }
+    };
+    hide(blocks.begin, seen.begin);
+    hide(seen.end, blocks.end);
+  }
 
-    Vec top = Splat(-kInfinity);
-    for (int key = blocks.begin; key < blocks.end; key += kLanes)
-      top = Max(Load(scores + key), top);
-    const float highest = std::max(query.highest, ReduceMax(top) * scale_);
-    Vec weight_sum = query.weight_sum;
-    if (highest > query.highest) {
-      const Vec shrink = Exp2(Splat(query.highest - highest));
-      float* sums = sums_ + index * stride_;
-      for (int64_t c = 0; c < stride_; c += kLanes) Store(sums + c, Load(sums + c) * shrink);
-      weight_sum *= shrink;
-    }
+  // weights = 2^(score - highest), and what was summed before is rescaled to the new highest.
+  // The rows go side by side, because each one alone is a chain of dependent instructions.
+  template <int kRows>
+  [[gnu::noinline, gnu::flatten]] void Weigh(int first, Range blocks) {
     const Vec scale = Splat(scale_);
+    Vec highest[kRows], weight_sums[kRows];
+    Unroll<kRows>([&](int r) { highest[r] = Splat(-kInfinity); });
     for (int key = blocks.begin; key < blocks.end; key += kLanes) {
-      const Vec weight = Exp2(Fma(Load(scores + key), scale, Splat(-highest)));
-      weight_sum += weight;
-      Store(weights + key, weight);
+      Unroll<kRows>([&](int r) { highest[r] = Max(Load(&scores_[r][key]), highest[r]); });
     }
-    query.highest = highest;
-    query.weight_sum = weight_sum;
+    Unroll<kRows>([&](int r) {
+      Query& query = queries_[first + r];
+      const Vec before = Splat(query.highest);
+      highest[r] = Max(ReduceMax(highest[r]) * scale, before);
+      query.highest = highest[r][0];
+      const Vec shrink = Exp2(before - highest[r]);
+      weight_sums[r] = query.weight_sum * shrink;
+      float* sums = sums_ + (first + r) * stride_;
+      for (int64_t c = 0; c < stride_; c += kLanes) Store(sums + c, Load(sums + c) * shrink);
+    });
+    for (int key = blocks.begin; key < blocks.end; key += kLanes) {
+      Unroll<kRows>([&](int r) {
+        const Vec weight = Exp2(Fma(Load(&scores_[r][key]), scale, -highest[r]));
+        weight_sums[r] += weight;
+        Store(&weights_[r][key], weight);
+      });
+    }
+    Unroll<kRows>([&](int r) { queries_[first + r].weight_sum = weight_sums[r]; });
   }
 
   // sums += weights · V, for kVecs vectors of channels.
@@ -193,11 +220,14 @@ class Attender {
     float* sums = sums_ + first * stride + channel;
     tile.Each([&](Vec& sum, int r, int c) { sum = Load(sums + r * stride + c); });
     for (int key = blocks.begin; key < blocks.end; key += kBlockTokens) {
-      const Stored* page = values_[key / kBlockTokens] + channel * kDepth;
+      const Stored *page = values_[key / kBlockTokens], *next = next_keys_[key / kBlockTokens];
 #pragma GCC unroll 1
       for (int token = 0; token < kBlockTokens; token += kDepth) {
-        tile.Step(&weights_[0][key + token], kSpan,
-                  [&](int c) { return page + token * head_size + c * kDepth; });
+        tile.Step(&weights_[0][key + token], kSpan, [&](int c) {
+          const int64_t at = token * head_size + (channel + c) * kDepth;
+          if (first == 0) Prefetch(next + at);
+          return page + at;
+        });
       }
     }
     tile.Each([&](Vec sum, int r, int c) { Store(sums + r * stride + c, sum); });
@@ -214,7 +244,7 @@ class Attender {
   float* sums_;    // [count][stride]
 
   // Of the current span.
-  const Stored *keys_[kSpanBlocks], *values_[kSpanBlocks];
+  const Stored *keys_[kSpanBlocks], *values_[kSpanBlocks], *next_keys_[kSpanBlocks];
   Stored* copies_;
   alignas(64) float scores_[kTileRows][kSpan];
   alignas(64) Input weights_[kTileRows][kSpan];

@@ -25,9 +25,6 @@ class Pages {
   Stored* Keys(int64_t block) const { return first_ + 2 * block * half_block_; }
   Stored* Values(int64_t block) const { return Keys(block) + half_block_; }
 
-  static int64_t KeyIndex(uint64_t token, uint64_t channel) {
-    return (channel / kDepth * kBlockTokens + token) * kDepth + channel % kDepth;
-  }
   int64_t ValueIndex(uint64_t token, uint64_t channel) const {
     return (token / kDepth * head_size_ + channel) * kDepth + token % kDepth;
   }

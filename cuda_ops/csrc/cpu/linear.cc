@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kBlockRows = 8 * kTileRows;
 constexpr int kChunkBytes = 32768;
-constexpr int kGroup = 128;  // quantised inputs that share a scale
+constexpr int kOnceBytes = 8192;  // how far ahead to fetch weights that only one tile will read
+constexpr int kGroup = 128;       // quantised inputs that share a scale
 
 template <class Stored>
 struct Inputs {
@@ -81,11 +82,12 @@ Inputs<Stored> Prepare(Pool& pool, Rows x, const Matrix& matrix) {
 struct Ahead {
   const char* next;
   int64_t pace;
+  bool read_once;
 };
 
 // Adds inputs `first` to `end` - 1 to a tile's totals, and returns how far it has fetched.
 template <class Stored, int kRows>
-[[gnu::noinline, gnu::flatten]] const char* Multiply(const Inputs<Stored>& inputs,
+[[gnu::noinline, gnu::flatten]] const char* Multiply(const Inputs<Stored> inputs,
                                                      const Stored* panel, int64_t first,
                                                      int64_t end, float (*totals)[kTileColumns],
                                                      Ahead ahead) {
@@ -96,7 +98,7 @@ template <class Stored, int kRows>
   const auto accumulate = [&](int64_t from, int64_t to) {
     for (int64_t k = from; k < to; k += kDepth * kStepsPerLine) {
       Unroll<CeilDiv(kStepBytes, 64)>([&](int) {
-        __builtin_prefetch(ahead.next, 0, 2);
+        ahead.read_once ? PrefetchOnce(ahead.next) : Prefetch(ahead.next);
         ahead.next += ahead.pace;
       });
       Unroll<kStepsPerLine>([&](int step) {
@@ -112,6 +114,7 @@ template <class Stored, int kRows>
       const auto group = [&](int r) { return inputs.From(r).groups[k / kGroup]; };
       tile.Each([&]<class Sum>(Sum& sum, int r, int) { sum = group(r).start - Sum{}; });
       accumulate(k, std::min(k + kGroup, end));
+      asm volatile("" ::: "memory");  // or GCC keeps a second copy of the totals on the stack
       tile.Each([&](auto sum, int r, int c) {
         Store(&totals[r][c], Fma(ToFloats(sum), Splat(group(r).scale), Load(&totals[r][c])));
       });
@@ -173,15 +176,19 @@ void Finish(const float (*totals)[kTileColumns], int64_t panel, int64_t token, i
 
 template <class Stored>
 void MultiplyPanel(const Inputs<Stored>& inputs, int rows, const Matrix& matrix, int64_t panel,
-                   float (*totals)[kTileColumns]) {
+                   bool read_once, float (*totals)[kTileColumns]) {
   constexpr int64_t kChunk = kChunkBytes / (kTileColumns * sizeof(Stored));
   static_assert(kChunk % kGroup == 0);
   const Stored* weights = Panel<Stored>(matrix, panel);
-  const int64_t depth = matrix.depth();
+  const int64_t depth = matrix.depth(), tiles = CeilDiv(rows, kTileRows);
+  if constexpr (kIsQuantised<Stored>) {
+    for (int c = 0; c < kTileColumns; c += kLanes)
+      Prefetch(Scales(matrix).column + panel * kTileColumns + c);
+  }
   std::fill_n(totals[0], rows * kTileColumns, 0);
   for (int64_t k = 0; k < depth; k += kChunk) {
-    Ahead ahead{reinterpret_cast<const char*>(weights + (k + kChunk) * kTileColumns),
-                CeilDiv(64, CeilDiv(rows, kTileRows))};
+    const char* chunk = reinterpret_cast<const char*>(weights + k * kTileColumns);
+    Ahead ahead{chunk + (read_once ? kOnceBytes : kChunkBytes), CeilDiv(64, tiles), read_once};
     ForEachTile(rows, [&](auto height, int r) {
       ahead.next = Multiply<Stored, height>(inputs.From(r), weights, k, std::min(k + kChunk, depth),
                                             totals + r, ahead);
@@ -202,13 +209,14 @@ void MultiplyPanel(const Inputs<Stored>& inputs, int rows, const Matrix& matrix,
 void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out) {
   WithType(matrix.dtype, [&]<class Stored>(Stored) {
     const Inputs<Stored> inputs = Prepare<Stored>(pool, x, matrix);
+    const bool read_once = x.count <= kTileRows && GainsFromPrefetchOnce();
     const int64_t blocks = CeilDiv(x.count, kBlockRows);
     pool.Run(matrix.columns() / kTileColumns * blocks, [&](int64_t task) {
       const int64_t panel = task / blocks, block = task % blocks;
       const int64_t token = block * kBlockRows;
       const int rows = std::min<int64_t>(kBlockRows, x.count - token);
       alignas(64) float totals[kBlockRows][kTileColumns];
-      MultiplyPanel(inputs.From(token), rows, matrix, panel, totals);
+      MultiplyPanel(inputs.From(token), rows, matrix, panel, read_once, totals);
       Finish(totals, panel, token, rows, matrix, epilogue, out);
     });
   });

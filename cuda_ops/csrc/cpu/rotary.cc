@@ -13,12 +13,20 @@ void PrepareHead(const float* head, int64_t head_size, const Norm& norm, const R
   if (norm.weight) {
     NormaliseRow(head, head_size, norm, nullptr, out);
   } else {
-    std::copy_n(head, head_size, out);
+    for (int64_t c = 0; c < head_size; c += kLanes)
+      Store(out + c, Load(head + c, head_size - c), head_size - c);
   }
   const float *cos = rotation.angles + token * 2 * rotation.pairs, *sin = cos + rotation.pairs;
   for (int64_t first = 0; first < rotation.pairs; first += rotation.stride) {
     float *us = out + 2 * first, *vs = us + rotation.stride;
-    for (int64_t i = 0; i < rotation.stride; ++i) {
+    int64_t i = 0;
+    for (; i + kLanes <= rotation.stride; i += kLanes) {
+      const Vec u = Load(us + i), v = Load(vs + i), c = Load(cos + first + i),
+                s = Load(sin + first + i);
+      Store(us + i, u * c - v * s);
+      Store(vs + i, v * c + u * s);
+    }
+    for (; i < rotation.stride; ++i) {
       const float u = us[i], v = vs[i], c = cos[first + i], s = sin[first + i];
       us[i] = u * c - v * s;
       vs[i] = v * c + u * s;
@@ -37,11 +45,13 @@ void StoreHead(const float* key, const float* value, const Cache& cache, int64_t
   Stored* rounded = scratch.Get(padded);
 
   Convert(key, size, rounded, padded);
+  Stored* keys = pages.Keys(block) + token * kDepth;
   for (int64_t c = 0; c < size; c += kDepth) {
-    std::copy_n(rounded + c, kDepth, pages.Keys(block) + pages.KeyIndex(token, c));
+    std::memcpy(keys + c * kBlockTokens, rounded + c, kDepth * sizeof(Stored));
   }
   Convert(value, size, rounded, padded);
-  for (int64_t c = 0; c < size; ++c) pages.Values(block)[pages.ValueIndex(token, c)] = rounded[c];
+  Stored* values = pages.Values(block) + pages.ValueIndex(token, 0);
+  for (int64_t c = 0; c < size; ++c) values[c * kDepth] = rounded[c];
 }
 
 }  // namespace

@@ -25,6 +25,11 @@ struct Product {
 
 inline constexpr int kTileColumns = kTileVecs * kLanes;
 
+// Into the second-level cache.
+inline void Prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+// Into the first-level cache alone, which leaves the others to the KV cache and the interpreter.
+inline void PrefetchOnce(const void* p) { __builtin_prefetch(p, 0, 0); }
+
 // Calls f(0) to f(kCount - 1) with no loop, so that arrays which they index stay in registers.
 template <int kCount, class F>
 [[gnu::always_inline]] inline void Unroll(F&& f) {

@@ -122,14 +122,13 @@ Vec Polynomial(Vec x, float first, Rest... rest) {
   return sum;
 }
 
-// 2^x, exactly 1 at 0 and exactly 0 from -127 down. The coefficients are those of Cephes' exp2f.
+// 2^x, exactly 1 at 0 and exactly 0 from -127 down. The polynomial is a minimax fit, good to 1e-7.
 inline Vec Exp2(Vec x) {
   x = Min(Splat(127), Max(Splat(-127), x));
   const Vec shifted = x + (kRounder + 127);
   const Vec fraction = x - (shifted - (kRounder + 127));
-  return Vec(BitVec(shifted) << 23) * Polynomial(fraction, 1.535336188e-4f, 1.339887440e-3f,
-                                                 9.618437358e-3f, 5.550332471e-2f, 2.402264791e-1f,
-                                                 6.931472029e-1f, 1.0f);
+  return Vec(BitVec(shifted) << 23) * Polynomial(fraction, 0.00132647273f, 0.00967151305f,
+                                                 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f);
 }
 
 inline Vec Exp(Vec x) { return Exp2(x * kLog2E); }

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ftcluster.linux import return_freed_memory
 from ftops.ops import Matrix, Rotation
 from ftworker.model.batch import Batch
 from ftworker.model.layer import Layer, Reduce
@@ -70,6 +71,7 @@ class Decoder:
             self._tables[name] = self._tables.get(name) or parts.matrix(name)
         for done, index in enumerate(role.layers, 1):
             self.layers[index] = self.layers.pop(index, None) or Layer(parts, index)
+            return_freed_memory()  # or the copies made for packing pile up, to 40% of the weights
             report(done / len(role.layers))
         if role.rank == 0 and role.layers.start == 0:
             self.embedding = Embedding(parts, self._tables["embedding"])

@@ -1,0 +1,116 @@
+"""The CPU kernels agree with the reference, and their bits depend on neither batch nor threads."""
+
+import pytest
+import torch
+
+from ftcluster.errors import UserError
+from ftops.cases import CASES
+from ftops.check import check
+from ftops.cpu import INSTRUCTION_SETS, CpuOps, supported_instruction_sets
+from ftops.scenarios import Inputs, Sequences
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+OPS = sorted({case.op for case in CASES})
+
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+def ops(request):
+    if request.param not in supported_instruction_sets():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    return CpuOps(1, isa=request.param)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_case_matches_the_reference_with_the_same_bits_on_any_threads(ops, op):
+    threaded = CpuOps(3, isa=ops.name)
+    for case in [case for case in CASES if case.op == op]:
+        try:
+            case.verify(ops)
+        except AssertionError as error:
+            pytest.fail(f"{case.name}: {error}")
+        assert torch.equal(case.run(threaded), case.run(ops)), case.name
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_of_linear_is_the_same_in_any_batch(ops, dtype, int8):
+    given = Inputs(ops, dtype)
+    matrix = ops.pack(given.host(2 * 83, 700), given.host(2 * 83), dtype, gated=True, int8=int8)
+    x = given.floats(131, 700) * torch.logspace(-2, 2, 131)[:, None]
+    whole = ops.linear(x, matrix, torch.float32, "silu")
+    for size in (1, 2, 5, 7, 16, 50):
+        parts = [ops.linear(rows, matrix, torch.float32, "silu") for rows in x.split(size)]
+        assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_is_the_same_for_a_prompt_its_chunks_and_single_tokens(ops, dtype, window):
+    given, length, heads = Inputs(ops, dtype), 600, 6
+    sequences = Sequences(given, [length], kv_heads=2, head_size=40)
+    qkv, slopes = given.activations(length, (heads + 4) * 40), given.floats(heads).abs() / 50
+
+    def attend(chunk):
+        sequences.cache.fill_(torch.nan)
+        results = []
+        for start in range(0, length, chunk):
+            rows = qkv[start : start + chunk]
+            paging = sequences.paging([(start, len(rows))])
+            query = ops.rotate_and_store(rows, sequences.cache, paging.slots, None)
+            results.append(ops.attend(query, sequences.cache, paging, 0.3, window, slopes))
+        return torch.cat(results)
+
+    whole = attend(length)
+    for chunk in (1, 7, 257):
+        assert torch.equal(attend(chunk), whole)
+
+
+def test_int8_bears_the_outlier_channels_of_real_models(ops):
+    given = Inputs(ops, torch.bfloat16)
+    weight, x = given.host(256, 512), given.floats(8, 512)
+    weight[:, 3], x[:, 3] = 0.5 + weight[:, 3] / 300, 2000
+    exact = x.double() @ weight.double().T
+    matrix = ops.pack(weight, None, torch.bfloat16, int8=True)
+    error = ops.linear(x, matrix, torch.float32) - exact
+    assert error.std() < 0.02 * exact.std(1).mean()
+    assert matrix.data.nbytes + matrix.scales.nbytes < 0.53 * 2 * weight.numel()
+
+
+def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
+    given = Inputs(ops, torch.float32)
+    matrix = ops.pack(given.host(10, 8), None, torch.float32)
+    sequences = Sequences(given, [3], kv_heads=1, head_size=8)
+    cache, paging, query = sequences.cache, sequences.paging([(0, 3)]), given.floats(3, 1, 8)
+
+    def attend(**changes):
+        return ops.attend(query, cache, paging._replace(**changes), 1.0)
+
+    for complaint, call in {
+        "ids holds 10": lambda: ops.embed(matrix, given.indices([10])),
+        "x must have shape": lambda: ops.linear(given.floats(2, 9), matrix, torch.float32),
+        "x must be contiguous": lambda: ops.linear(given.floats(8, 2).T, matrix, torch.float32),
+        "slots holds -1": lambda: ops.rotate_and_store(
+            given.floats(1, 24), cache, given.indices([-1]), None
+        ),
+        "block_tables holds 2": lambda: attend(block_tables=paging.block_tables + 1),
+        "visible holds 17": lambda: attend(visible=paging.visible + 16),
+        "row_starts must rise": lambda: attend(row_starts=given.indices([0, 4])),
+    }.items():
+        with pytest.raises(ValueError, match=complaint):
+            call()
+
+
+def test_a_worker_will_not_serve_on_a_kernel_that_is_slightly_wrong():
+    class Skewed(CpuOps):
+        def attend(self, query, cache, paging, scale, window=0, slopes=None):
+            return super().attend(query, cache, paging, 1.01 * scale, window, slopes)
+
+    check(CpuOps(1))
+    with pytest.raises(UserError, match="gives wrong results"):
+        check(Skewed(1))
+
+
+def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
+    monkeypatch.setenv("FT_KERNELS", "avx9")
+    with pytest.raises(UserError, match=r"no 'avx9' kernels: .* portable"):
+        CpuOps(1)
