@@ -121,6 +121,7 @@ for dtype in _DTYPES:
     mixed = [(0, 19), (33, 1), (14, 4)]
     _add(scenarios.attend, dtype, True, rows=mixed, heads=4, kv_heads=2, head_size=64)
     _add(scenarios.attend, dtype, True, rows=[(20, 1), (40, 1)], head_size=128, window=9)
+    _add(scenarios.attend, dtype, True, rows=[(300, 1), (5, 13)])  # more than one tile of keys
     for head_size in (8, 16, 20, 32, 80, 96, 128, 256):
         _add(scenarios.attend, dtype, rows=mixed, head_size=head_size)
     for heads, kv_heads in ((3, 3), (15, 5), (7, 1), (32, 2)):

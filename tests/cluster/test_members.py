@@ -79,6 +79,14 @@ def test_sigterm_lets_running_requests_finish_on_either_daemon(tmp_path, tiny_ll
             assert process.wait() == 0
 
 
+def test_a_worker_can_be_drained_as_soon_as_its_successor_has_joined(tmp_path, tiny_llama):
+    with Cluster(tmp_path, tiny_llama, workers=1, stages="auto") as cluster:
+        cluster.start_worker("successor")
+        cluster.wait_until(lambda status: len(status.workers) == 2)
+        cluster.drain("w0")
+        assert [worker.name for worker in cluster.wait_ready().workers] == ["successor"]
+
+
 def test_workers_rejoin_a_restarted_coordinator_without_reloading(tmp_path, tiny_llama):
     with Cluster(tmp_path, tiny_llama, stages=2, wait=False) as cluster:
         faults = [Faults(cluster, name) for name in "ab"]

@@ -81,6 +81,7 @@ class Seat:
         for link in filter(None, [self.next, *self.followers]):
             link.close()
         self.stage = None
+        torch.cuda.empty_cache()  # another worker on this card may need what the KV cache took
 
 
 class Executor:

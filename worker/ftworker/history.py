@@ -40,10 +40,15 @@ class History:
     def edits(self, position: int) -> Edits | None:
         """Penalties, biases and bans on the token at `position`, given the tokens before it."""
         opening, sampling = self.opening, self.opening.sampling
+        previous = self.tokens[position - 1]
         banned = [
             word[-1]
             for word in sampling.bad_words
-            if tuple(self.tokens[max(0, position + 1 - len(word)) : position]) == word[:-1]
+            if len(word) == 1
+            or (
+                word[-2] == previous
+                and tuple(self.tokens[max(0, position + 1 - len(word)) : position]) == word[:-1]
+            )
         ]
         if position - opening.prompt_length < opening.min_new_tokens:
             banned += opening.end_ids

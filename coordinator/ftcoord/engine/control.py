@@ -142,8 +142,9 @@ class Control:
     def drain(self, worker: Worker, *, insist: bool) -> None:
         """Take a worker out. One that insists and has no successor finishes what is running."""
         if not insist and self.active and worker in self.active.lineup:
+            staying = [w for w in self.workers if w is not worker and w not in self.leaving]
             try:
-                lineup = self._choose([w for w in self._candidates() if w is not worker])
+                lineup = self._choose(staying)
             except DoesNotFit as error:
                 raise FailedPrecondition(f"without {worker.name}: {error}") from None
             if not self._holds_requests(lineup):
@@ -151,6 +152,7 @@ class Control:
                     f"without {worker.name}, the KV cache is too small for a running request"
                 )
         self.leaving.add(worker)
+        self._settling.clear()  # whoever has only just joined may be its successor
         self._replan()
 
     def prepared(self, worker: Worker, epoch: int) -> None:

@@ -25,7 +25,9 @@ class Output:
         may_stop = len(tokens) > request.min_new_tokens
         if may_stop and pick.token in request.end_ids:
             update.finish = Finish.END_ID
-        elif may_stop and any(tuple(tokens[-len(ids) :]) == ids for ids in request.stop_ids):
+        elif may_stop and any(
+            ids[-1] == pick.token and tuple(tokens[-len(ids) :]) == ids for ids in request.stop_ids
+        ):
             update.finish = Finish.STOP
         elif len(tokens) >= limit:
             update.finish = Finish.LENGTH
