@@ -52,7 +52,7 @@ async function generate(signal) {
     tokens = usage?.completion_tokens ?? tokens;
   }
   const rate = (1000 * tokens) / (performance.now() - start);
-  return `${count(tokens, "token")} · the first after ${whole(firstMs)} ms · ${whole(rate)} tokens/s`;
+  return `${count(tokens, "token")} · the first after ${whole(firstMs)} ms · ${short(rate)} tokens/s`;
 }
 
 $("#try").addEventListener("submit", async (event) => {

@@ -8,9 +8,10 @@ const TONES = { serving: "good", loading: "warn", draining: "warn" };
 const $ = (selector, root = document) => root.querySelector(selector);
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }).format;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const count = (n, noun) => `${whole(n)} ${noun}${Number(n) === 1 ? "" : "s"}`;
-const size = (n) => (n < 2 ** 30 ? `${compact(n / 2 ** 20)} MiB` : `${compact(n / 2 ** 30)} GiB`);
+const size = (n) => (n < 1000 * 2 ** 20 ? `${short(n / 2 ** 20)} MiB` : `${short(n / 2 ** 30)} GiB`);
 const stateOf = (worker) => worker.state.replace("WORKER_STATE_", "").toLowerCase();
 
 /** The last minute's statuses, oldest first, each with its `time` and `rate` added. */
@@ -54,7 +55,7 @@ function drawFigures(status, spares) {
 function drawChart() {
   const peak = Math.max(10, ...samples.map((s) => s.rate));
   const unit = 10 ** Math.floor(Math.log10(peak));
-  const top = Math.ceil(peak / unit) * unit;
+  const top = unit * [1.5, 2, 3, 4, 6, 8, 10].find((step) => step * unit > peak);
   const x = (sample) => 100 - (100 * (samples.at(-1).time - sample.time)) / CHART_S;
   const line = samples.map((s) => `${x(s)} ${100 - (100 * s.rate) / top}`).join("L");
   // An outage can begin and end between two polls. The count of failovers still shows it.
@@ -66,6 +67,7 @@ function drawChart() {
   $("#line").setAttribute("d", `M${line}`);
   $("#area").setAttribute("d", `M${x(samples[0])} 100L${line}V100Z`);
   $("#outages").setAttribute("d", outages.join(""));
+  $("#outage-key").hidden = !outages.some(Boolean);
   write($("#scale"), compact(top));
   write($("#span"), `${CHART_S} s ago`);
 }
@@ -96,7 +98,7 @@ function drawStage(item, ranks) {
   item.style.setProperty("--stage", first.stage);
   write($("h3", item), `Stage ${first.stage}`);
   write($(".range", item), end > start ? `layers ${start}–${end}` : `layer ${start}`);
-  write($(".hop span", item), hops ? `${((1000 * workerRate(first, "hop_s")) / hops).toFixed(2)} ms` : "");
+  write($(".hop span", item), hops ? `${short((1000 * workerRate(first, "hop_s")) / hops)} ms` : "");
   fill($("ul", item), "#worker", ranks, drawWorker);
 }
 
