@@ -29,36 +29,38 @@ class File(NamedTuple):
     size: int
     inode: int
     modified_ns: int
+    immutable: bool  # the path names the content, so a file that replaces this one is its equal
 
     @classmethod
-    def at(cls, path: Path) -> File:
-        return cls.of(str(path.resolve()), path.stat())
-
-    @classmethod
-    def of(cls, path: str, status: os.stat_result) -> File:
-        return cls(path, status.st_size, status.st_ino, status.st_mtime_ns)
+    def at(cls, path: Path, immutable: bool) -> File:
+        return cls(str(path.resolve()), *_identity(path.stat()), immutable)
 
     def is_here(self) -> bool:
         """Whether this process can read this very file."""
         try:
             with Path(self.path).open("rb") as stream:
-                return self.is_open_as(stream)
+                return self._is_open_as(stream)
         except OSError:
             return False
-
-    def is_open_as(self, stream: BinaryIO) -> bool:
-        return self == self.of(self.path, os.fstat(stream.fileno()))
 
     def read_into(self, target: Bits, offset: int) -> None:
         # Not mmap: a mapped file that somebody overwrites kills its reader with SIGBUS.
         try:
             with Path(self.path).open("rb") as stream:
                 stream.seek(offset)
-                whole = stream.readinto(target.data) == target.nbytes and self.is_open_as(stream)
+                whole = stream.readinto(target.data) == target.nbytes
+                same = self.immutable or self._is_open_as(stream)
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}") from None
-        if not whole:
+        if not (whole and same):
             raise UserError(f"{self.path} has changed since ftcoord opened it; restart ftcoord")
+
+    def _is_open_as(self, stream: BinaryIO) -> bool:
+        return (self.size, self.inode, self.modified_ns) == _identity(os.fstat(stream.fileno()))
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_ino, status.st_mtime_ns
 
 
 class View(NamedTuple):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from tests.support.cluster import BIN, PATIENCE_S, Daemon
+from tests.support.cluster import BIN, Daemon
 
 NAME = "acme/tiny"
 
@@ -44,8 +44,8 @@ class MockHub(ThreadingHTTPServer):
         self.requests, self.downloads = [], []
         self.token = None  # if set, the model is gated
         self.outage = None  # a status for every request, or 0 to hang up
-        self.flowing = threading.Event()  # while it is clear, weights stop half way
-        self.flowing.set()
+        self.stalling = False  # weights stop half way, until their event in `stalled` is set
+        self.stalled = []
         self._processes = []
 
     def __enter__(self):
@@ -55,7 +55,7 @@ class MockHub(ThreadingHTTPServer):
     def __exit__(self, *_):
         for process in self._processes:
             process.end()
-        self.flowing.set()
+        self.resume()
         self.shutdown()
         self.server_close()
 
@@ -65,6 +65,11 @@ class MockHub(ThreadingHTTPServer):
         self.commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
         self.branches[branch] = commit
         return commit
+
+    def resume(self):
+        self.stalling = False
+        for event in self.stalled:
+            event.set()
 
     def weight_downloads(self):
         return Counter(name for name in self.downloads if _is_weights(name))
@@ -88,14 +93,14 @@ class MockHub(ThreadingHTTPServer):
     def refused(self, *settings, **options):
         """The one error of an `ftcoord fetch` that must fail."""
         process = self.start_fetch(*settings, **options)
-        assert process.wait(PATIENCE_S) == 2, process.log
+        assert process.wait() == 2, process.log
         [error] = [line for line in process.log.splitlines() if " info " not in line]
         assert error.startswith("ftcoord: error: ")
         return error
 
 
 def succeeded(process):
-    assert process.wait(PATIENCE_S) == 0, process.log
+    assert process.wait() == 0, process.log
     return process.log
 
 
@@ -149,8 +154,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(data[: len(data) // 2])
-                if may_stall:
-                    self.server.flowing.wait()
+                if may_stall and self.server.stalling:
+                    self.server.stalled.append(resumed := threading.Event())
+                    resumed.wait()
                 self.wfile.write(data[len(data) // 2 :])
 
     def log_message(self, *_):

@@ -5,8 +5,10 @@ order, then their CRC-32. The checksum is verified on every read, so a file that
 bad disk has damaged is fetched again, and no write has to wait for the disk.
 """
 
+import logging
 import os
 import secrets
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,7 +25,10 @@ from ftcluster.errors import UserError
 from ftcluster.lock import cache_lock
 from ftcluster.manifest import Manifest, Stored
 from ftcluster.shards import Shard
+from ftcluster.sizes import format_bytes
 from ftcluster.v1 import weights_pb2, weights_pb2_grpc
+
+log = logging.getLogger(__name__)
 
 _CACHE_FORMAT = "weights-v1"
 _CRC_BYTES = 4
@@ -50,6 +55,7 @@ class WeightStore:
             if not self._sees(manifest, tensor := manifest.locate(shard))
         }
         done, total = 0, sum(sizes.values())
+        began, earlier = time.perf_counter(), self.bytes_received
 
         def report(before: int, received: int) -> None:
             progress((before + received) / total)
@@ -57,6 +63,9 @@ class WeightStore:
         for shard, size in sizes.items():
             self._fill(manifest, shard, partial(report, done))
             done += size
+        if received := self.bytes_received - earlier:
+            took, folder = time.perf_counter() - began, self._root / manifest.id
+            log.info("received %s in %.1f s, into %s", format_bytes(received), took, folder)
         progress(1.0)
 
     def read(self, manifest: Manifest, shard: Shard) -> torch.Tensor:

@@ -13,7 +13,7 @@ from ftcoord.checkpoints import fastertransformer
 from ftcoord.checkpoints.architecture import Architecture, Shape
 from ftcoord.checkpoints.families import architecture_of
 from ftcoord.checkpoints.families.common import declared_dtype
-from ftcoord.checkpoints.formats import Contents, fetch_weights, read_contents
+from ftcoord.checkpoints.formats import Contents, read_contents
 from ftcoord.checkpoints.hub import open_repository
 from ftcoord.checkpoints.repository import Report, Repository, digest
 from ftcoord.checkpoints.settings import Settings
@@ -69,7 +69,7 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
         if fastertransformer.wrote(repository):
             contents = fastertransformer.read_contents(repository, architecture)
         else:
-            contents = read_contents(fetch_weights(repository))
+            contents = read_contents(repository)
         report(f"checking the tensors of {repository}")
         manifest = _manifest(repository, architecture, contents)
         repository.keep()

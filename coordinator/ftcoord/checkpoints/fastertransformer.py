@@ -121,7 +121,7 @@ def read_contents(repository: Repository, architecture: Architecture) -> Content
         layouts[source.name] = names, shape, (axis or 0) % len(shape)
     repository.fetch([name for names, _, _ in layouts.values() for name in names])
 
-    contents, dtype = Contents(), architecture.spec.dtype
+    contents, dtype = Contents(repository), architecture.spec.dtype
     for tensor, (names, shape, axis) in layouts.items():
         views, size = [], math.prod(shape) * DTYPE_BYTES[dtype]
         for name in names:

@@ -1,7 +1,7 @@
 """Finds the tensors in weight files, without reading their values."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,7 +28,8 @@ _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 class Contents:
     """The tensors of a checkpoint's files, under their stored names."""
 
-    def __init__(self) -> None:
+    def __init__(self, repository: Repository) -> None:
+        self._immutable = repository.immutable
         self.files: list[File] = []
         self.tensors: dict[str, Stored] = {}
         self.unreadable: dict[str, str] = {}  # why; it matters only if the model needs them
@@ -48,26 +49,13 @@ class Contents:
                 raise UserError(
                     f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` there"
                 )
-        self.files.append(File.at(path))
+        self.files.append(File.at(path, self._immutable))
         return len(self.files) - 1
 
 
-def fetch_weights(repository: Repository) -> list[Path]:
-    """Fetch the files of one format only."""
-    for name in _FORMATS:
-        if name in repository.names:
-            return repository.fetch([name])
-        if (index := f"{name}.index.json") in repository.names:
-            shards = Settings.read(*repository.fetch([index])).get("weight_map", dict[str, str])
-            return repository.fetch(sorted(set(shards.values())))
-    raise UserError(
-        f"{repository} has no {' or '.join(_FORMATS)}, whole or in shards{_hint(repository.names)}"
-    )
-
-
-def read_contents(paths: Iterable[Path]) -> Contents:
-    contents = Contents()
-    for path in paths:
+def read_contents(repository: Repository) -> Contents:
+    contents = Contents(repository)
+    for path in _fetch_weights(repository):
         file = contents.add_file(path)
         read = _read_safetensors if path.suffix == ".safetensors" else read_pickled
         try:
@@ -81,6 +69,19 @@ def read_contents(paths: Iterable[Path]) -> Contents:
                 f"{path.resolve()} is truncated or damaged ({error}); delete it and fetch it again"
             ) from None
     return contents
+
+
+def _fetch_weights(repository: Repository) -> list[Path]:
+    """Fetch the files of one format only."""
+    for name in _FORMATS:
+        if name in repository.names:
+            return repository.fetch([name])
+        if (index := f"{name}.index.json") in repository.names:
+            shards = Settings.read(*repository.fetch([index])).get("weight_map", dict[str, str])
+            return repository.fetch(sorted(set(shards.values())))
+    raise UserError(
+        f"{repository} has no {' or '.join(_FORMATS)}, whole or in shards{_hint(repository.names)}"
+    )
 
 
 def _add(contents: Contents, path: Path, name: str, kind: str, view: View) -> None:

@@ -39,6 +39,8 @@ def open_repository(name: str, revision: str, report: Report) -> Repository:
 class HubRepository(Repository):
     """Files that are already in the Hugging Face cache are used with no lock and no write."""
 
+    immutable = True  # where locks do nothing, a slower download replaces a file that is in use
+
     def __init__(self, name: str, revision: str, report: Report) -> None:
         storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
         self.name, self._revision, self._storage = name, revision, storage

@@ -18,6 +18,8 @@ Report = Callable[[str], None]
 class Repository:
     """A folder that holds all the files it ever will. `hub.HubRepository` fetches on demand."""
 
+    immutable = False  # whether a file's path stands for its content
+
     def __init__(self, name: str, folder: Path, lock: Path, report: Report) -> None:
         self.name, self.folder = name, folder
         self.names: Collection[str] = names_in(folder)
