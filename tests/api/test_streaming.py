@@ -91,7 +91,7 @@ def test_emoji_and_chinese_stream_whole(client, tokenizer):
 
 @pytest.mark.slow
 def test_a_sentencepiece_model_keeps_its_spaces(tmp_path, model):
-    pieces = ["<unk>", "<s>", "</s>", "▁Hello", "▁big", "▁wor", "ld", "<0xC3>", "<0xA9>"]
+    pieces = ["<unk>", "<s>", "</s>", "▁Hello", "▁big", "▁wor", "ld", "<0xC3>", "<0xA9>", "▁", "a"]
     vocab = {piece: token for token, piece in enumerate(pieces)}
     llama = transformers.LlamaTokenizer(vocab=vocab, merges=[])
     llama.save_pretrained(tmp_path / "tokenizer")

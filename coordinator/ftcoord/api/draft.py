@@ -41,6 +41,7 @@ class Draft:
     length_penalty: float = 1.0
 
     wants_text: bool = True
+    prompts_in_call: int = 1  # that share these settings
     # The protocol's own defaults, for where the model has none.
     fallback_temperature: float = 0.0
     fallback_max_new_tokens: int | None = None
@@ -49,9 +50,19 @@ class Draft:
     @property
     def size(self) -> int:
         """A measure of the work that checking and tokenizing it takes."""
-        lists = self.logit_bias, self.bad_words, self.end_ids, self.stop, self.stop_ids
         prompt = self.prompt.size if isinstance(self.prompt, Chat) else len(self.prompt)
-        return prompt + sum(map(len, lists))
+        return prompt + sum(self.entries.values())
+
+    @property
+    def entries(self) -> dict[str, int]:
+        """How many ids or strings each list holds."""
+        return {
+            "logit_bias": len(self.logit_bias),
+            "bad_words": sum(map(len, self.bad_words)),
+            "end_ids": len(self.end_ids),
+            "stop": len(self.stop),
+            "stop_ids": sum(map(len, self.stop_ids)),
+        }
 
 
 def check(draft: Draft, vocab_size: int, max_running: int) -> None:
@@ -67,6 +78,7 @@ def check(draft: Draft, vocab_size: int, max_running: int) -> None:
     _check_range("length_penalty", draft.length_penalty, -steepest, steepest)
     if draft.beam_width > 1:
         _check_search(draft)
+    _check_entries(draft)
 
 
 def _check_sampling(draft: Draft, vocab_size: int) -> None:
@@ -107,6 +119,18 @@ def _check_search(draft: Draft) -> None:
     for name, neutral in (("temperature", 0), ("top_k", 0), ("top_p", 1), ("min_p", 0)):
         if getattr(draft, name) not in (None, neutral):
             raise InvalidField(name, "cannot be used with beam search, which does not sample")
+
+
+def _check_entries(draft: Draft) -> None:
+    """Each sequence takes its own copy of the lists to a worker, and reads it for every token."""
+    entries, sequences = draft.entries, draft.prompts_in_call * max(draft.n, draft.beam_width)
+    total, most = sum(entries.values()), limits.MAX_LIST_ENTRIES // sequences
+    if total > most:
+        problem = (
+            f"brings the bias, bad words and stops to {total} entries; "
+            f"the limit is {most} for {sequences} sequences"
+        )
+        raise InvalidField(max(entries, key=entries.__getitem__), problem)
 
 
 def _check_words(name: str, words: Sequence[Sequence[int]], vocab_size: int) -> None:

@@ -18,6 +18,7 @@ MAX_END_IDS = 1024
 MAX_WORDS = 4096  # in bad_words, and in stop_ids
 MAX_WORD_IDS = 256
 MAX_LOGIT_BIAS = 16_384
+MAX_LIST_ENTRIES = 1 << 18  # the strings and ids of all these, times the sequences of a call
 
 MAX_OUTPUTS = 256  # n
 MAX_BEAM_WIDTH = 64

@@ -143,10 +143,9 @@ class CompletionBody(Body):
         settings["fallback_max_new_tokens"] = 16
         # An echo with no new token is a request to score the prompt, if only to throw that away.
         scored = self.logprobs is not None or settings["max_new_tokens"] == 0
-        return [
-            Draft(prompt, prompt_logprobs=self.echo and scored, **settings)
-            for prompt in self._prompts()
-        ]
+        settings["prompt_logprobs"] = self.echo and scored
+        prompts = self._prompts()
+        return [Draft(prompt, prompts_in_call=len(prompts), **settings) for prompt in prompts]
 
     def _prompts(self) -> list[str | list[int]]:
         one = self.prompt
