@@ -14,14 +14,14 @@ from benchmarks.gpu_check.table import Line, checked
 from ftcluster.v1.inference_pb2 import FINISH_REASON_END_ID
 from tests.support.checkpoints import tiny_checkpoint
 
-# A family, its settings, and the error allowed in a log-probability. A wrong token errs by about 9.
+# A family, its settings, and the error allowed in a log-probability. A wrong token errs by over 5.
 _MODELS = [
     ("gpt2", {"dtype": "float32"}, 1e-3),
-    ("llama", {"dtype": "bfloat16"}, 1.0),
-    ("bloom", {"dtype": "float16"}, 0.15),
-    ("gptj", {"dtype": "float16"}, 0.15),
-    ("mistral", {"dtype": "float16"}, 0.15),
-    ("qwen3", {"dtype": "float16", "quantization": "int8"}, 2.0),
+    ("llama", {"dtype": "bfloat16"}, 0.5),
+    ("bloom", {"dtype": "float16"}, 0.1),
+    ("gptj", {"dtype": "float16"}, 0.1),
+    ("mistral", {"dtype": "float16"}, 0.1),
+    ("qwen3", {"dtype": "float16", "quantization": "int8"}, 1.0),
 ]
 _PROMPT_LENGTHS = (1, 21, 70, 300)  # the last is too long for a graph
 _LONG = 30_000  # tokens: no stream gets this far before its worker is killed

@@ -32,12 +32,16 @@ def test_no_kernel_spills_registers_on_any_architecture(nvcc, source, tmp_path):
     assert result.returncode == 0, result.stderr
 
     reports = re.findall(
-        r"entry function '(\w+)' for 'sm_(\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill",
+        r"entry function '(\w+)' for 'sm_(\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill"
+        r".*?Used (\d+) registers",
         result.stderr,
         re.DOTALL,
     )
-    assert {architecture for _, architecture, _, _ in reports} == ARCHITECTURES
-    for kernel, architecture, stack, spilled in reports:
+    assert {architecture for _, architecture, *_ in reports} == ARCHITECTURES
+    for kernel, architecture, stack, spilled, registers in reports:
         assert spilled == "0", f"{kernel} on sm_{architecture}"
         # An array that left the registers is as slow as a spill. sincosf has one, for huge angles.
         assert stack == "0" or "Angles" in kernel, f"{kernel} on sm_{architecture}"
+        # A launch fails if its block needs more than a multiprocessor's 65,536 registers.
+        threads = 256 if re.search("Attention|FewRows|Merge", kernel) else 1024
+        assert int(registers) * threads <= 65536, f"{kernel} on sm_{architecture}"

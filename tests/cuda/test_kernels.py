@@ -51,7 +51,7 @@ FAULTS = {
         "min(first + i * step, size - 1)", "min(first + i * step, size)", "heap-buffer-overflow",
     ),
     "a misaligned vector": (
-        "norm", "rows.cu", "rows.cu", "width % 4 == 0 ? 4 : 1", "4", "misaligned address",
+        "norm", "rows.cu", "rows.cu", "(weight + i)", "(weight + i / 2)", "misaligned address",
     ),
     "shared memory that was not asked for": (
         "attend", "attention.cu", "common.cuh",

@@ -9,7 +9,7 @@ namespace {
 // are larger than 256. The grid is (T, heads, splits). For each run of keys, a thread first scores
 // one key, and then sums one channel of the values.
 template <class T>
-__global__ void __launch_bounds__(kAttentionThreads) PlainAttentionKernel(Attention<T> a) {
+__global__ void __launch_bounds__(kAttentionThreads, 1) PlainAttentionKernel(Attention<T> a) {
   const int token = blockIdx.x, head = blockIdx.y, size = a.head_size;
   const int kv_head = head / (a.heads / a.kv_heads);
   const int row = a.FindRow(token, [&](int r) { return a.row_starts[r]; });
