@@ -168,6 +168,8 @@ def test_a_model_with_no_file_gets_one_local_worker_unless_told_otherwise():
         ("revision: {{ revision }}", "a key must be a name"),
         ("aliases: &loop [*loop]", "aliases is nested too deeply"),
         ("revision: a: b", "not valid YAML"),
+        ("```\nstages: 2", "a ``` left from a copy"),
+        ("\tstages: 2", "look for a tab"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(refusal, line, expected):

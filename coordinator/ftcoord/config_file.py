@@ -143,7 +143,8 @@ class _Draft:
         except yaml.MarkedYAMLError as error:
             raise UserError(
                 f"{at(error.problem_mark)}: not valid YAML ({error.problem}): here and just above, "
-                "look for a tab or a non-breaking space, an open quote, or text that needs quotes"
+                "look for a tab, a non-breaking space, a ``` left from a copy, an open quote, "
+                "or text that needs quotes"
             ) from None
         except yaml.YAMLError:
             raise UserError(f"{source} is not plain text: save it as UTF-8") from None

@@ -1,5 +1,6 @@
-"""/metrics, read by Prometheus's own parser, agrees with what clients saw."""
+"""/metrics, read by Prometheus's own parser, and the logs agree with what clients saw."""
 
+import json
 import re
 import signal
 from collections import Counter
@@ -21,7 +22,8 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("metrics")
     model = tiny_checkpoint("gpt2", folder / "model")
     settings = {"api_keys": [KEY], "max_running": 2, "max_queued": 1, "speculation": False}
-    with Cluster(folder, model, workers=2, failure_timeout_s=PATIENCE_S, **settings) as cluster:
+    settings |= {"failure_timeout_s": PATIENCE_S, "env": {"FT_LOG_FORMAT": "json"}}
+    with Cluster(folder, model, workers=2, **settings) as cluster:
         cluster.start_worker(SPARE)
         yield cluster
 
@@ -69,6 +71,18 @@ def test_requests_tokens_and_latencies_are_counted(cluster):
         assert grown["worker_busy_seconds_total", *stage] > 0
     assert grown["worker_hop_seconds_count", *stages[0]] >= 8
     assert grown["worker_hop_seconds_sum", *stages[0]] > 0
+
+
+def test_a_request_leaves_one_json_record_with_its_id_and_none_of_its_text(cluster):
+    cluster.generate("0123456789!", max_new_tokens=4, request_id="order-17")
+
+    logs = "".join(daemon.log for daemon in (cluster.coordinator, *cluster.workers.values()))
+    records = [json.loads(line) for line in logs.splitlines()]
+    (record,) = (record for record in records if record.get("request_id") == "order-17")
+    assert re.fullmatch(r"finished after [\d.]+ s: 11 tokens in, 4 out", record["message"])
+    assert {record["program"] for record in records} == {"ftcoord", "ftworker"}
+    assert "0123456789!" not in logs
+    assert KEY not in logs
 
 
 def test_a_full_cluster_shows_its_queue_its_refusals_and_its_cancels(cluster):
