@@ -189,6 +189,18 @@ def test_end_id_stops_every_stage_and_pads_the_row(cluster, stub, greedy):
     cluster.wait_until(lambda s: [w.tokens_computed for w in s.workers] == expected, timeout_s=20)
 
 
+def test_streamed_beams_grow_a_token_a_step_into_the_whole_answer(stub):
+    request = message(ids(length=5, beam_width=tensor("UINT32", 3)))
+    whole = arrays(stub.ModelInfer(request))["output_ids"][0].tolist()
+    steps = [arrays(r.infer_response) for r in stub.ModelStreamInfer(iter([request]))]
+
+    assert len({tuple(beam) for beam in whole}) == 3
+    assert [step["output_ids"][0].tolist() for step in steps] == [
+        [beam[: len(PROMPT) + count] + [END_ID] * (5 - count) for beam in whole]
+        for count in range(1, 6)
+    ]
+
+
 def test_min_length_holds_off_the_end_id(stub, greedy):
     end_id = tensor("UINT32", greedy[0])
     assert new_tokens(stub, end_id=end_id) == greedy[:1]
