@@ -21,6 +21,7 @@ PARIS = '{"city": "Paris"}}'
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", NAME, ARGUMENTS, PARAMETERS, PARIS]
 QWEN_CALL = ["<tool_call>", NAME, ARGUMENTS, PARIS, "</tool_call>"]
 LLAMA_CALL = [NAME, PARAMETERS, PARIS]
+WHOLE_CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Rome"}}</tool_call>'
 WEATHER = {
     "name": "weather",
     "description": "Look it up",
@@ -44,7 +45,7 @@ def chat_checkpoint(folder):
     tiny_checkpoint("llama", folder, eos_token_id=END_IDS[1], **sizes)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END_IDS[2:]}))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(PIECES)
+    tokenizer.add_tokens([*PIECES, WHOLE_CALL])
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder

@@ -5,7 +5,8 @@ import json
 import openai
 import pytest
 
-from tests.api.support import CONTEXT, HELLO, LLAMA_CALL, QWEN_CALL, WEATHER, call, say
+from tests.api.support import CONTEXT, HELLO, LLAMA_CALL, QWEN_CALL, WEATHER, WHOLE_CALL, call, say
+from tests.support.cluster import Cluster
 
 # The package calls /v1/completions deprecated. Evaluation and load tools still depend on it.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -111,6 +112,21 @@ def test_a_stream_is_server_sent_events_that_end_with_done(cluster):
     assert all(json.loads(event.removeprefix("data: "))["choices"] for event in events)
 
 
+@pytest.mark.slow
+def test_a_stream_that_fails_midway_raises_in_the_client(tmp_path, model):
+    with (
+        Cluster(tmp_path, model, workers=1, recovery_timeout_s=1) as cluster,
+        openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as oai,
+    ):
+        endless = {"stream": True, "extra_body": {"ignore_eos": True}}
+        chunks = oai.chat.completions.create(model=str(model), messages=HELLO, **endless)
+        next(chunks)
+        cluster.workers["w0"].end()
+        with pytest.raises(openai.APIError, match="w0") as failure:
+            list(chunks)
+        assert failure.value.type == "server_error"
+
+
 @pytest.mark.parametrize("new_tokens", [0, 2])
 def test_echo_scores_the_prompt_and_places_each_token(oai, client, tokenizer, new_tokens):
     prompt = "<|start|>Zé the"
@@ -185,6 +201,18 @@ def test_tool_calls_come_back_parsed(oai, tokenizer, pieces, stream):
         assert tool_call.id
 
 
+@either_way
+@pytest.mark.parametrize(("parallel", "cities"), [(True, ["Paris", "Rome"]), (False, ["Paris"])])
+def test_a_second_call_needs_parallel_tool_calls(oai, tokenizer, parallel, cities, stream):
+    script = say(tokenizer, *QWEN_CALL, WHOLE_CALL, END)
+    completion = chat(
+        oai, stream, parallel_tool_calls=parallel, extra_body={"tools": TOOLS}, **script
+    )
+    calls = completion.choices[0].message.tool_calls
+    assert [json.loads(call.function.arguments)["city"] for call in calls] == cities
+    assert len({call.id for call in calls}) == len(cities)
+
+
 @pytest.mark.parametrize("body", [{"tools": []}, {"tools": TOOLS, "tool_choice": "none"}])
 def test_without_usable_tools_the_chat_is_a_plain_one(oai, tokenizer, body):
     script = say(tokenizer, *QWEN_CALL, END)
@@ -206,7 +234,5 @@ def test_reasoning_is_kept_apart(oai, tokenizer, opened_by_template, stream):
 
 def test_max_completion_tokens_limits_a_chat(oai):
     completion = chat(oai, False, max_completion_tokens=3, extra_body={"ignore_eos": True})
-    assert (completion.usage.completion_tokens, completion.choices[0].finish_reason) == (
-        3,
-        "length",
-    )
+    assert completion.usage.completion_tokens == 3
+    assert completion.choices[0].finish_reason == "length"

@@ -202,6 +202,7 @@ def test_openai_names_the_parameter(cluster, path, param, body):
         *((400, "POST", COMPLETE, b) for b in (b"", b"{", b"[]", b"\xff", b"[" * 100_000)),
         (400, "POST", COMPLETE, b'{"n": ' + b"9" * 5000 + b"}"),
         (413, "POST", COMPLETE, b'{"prompt": [' + b"1," * (3 * MIB) + b"1]}"),
+        (413, "POST", COMPLETE, b'{"prompt": [' + b"[]," * (MIB // 4) + b"[]]}"),
         (413, "POST", COMPLETE, b" " * (16 * MIB + 1)),
         (413, "POST", COMPLETE, [b" " * MIB] * 17),  # chunked, so with no declared length
         (404, "POST", "/v1/embeddings", b"{}"),

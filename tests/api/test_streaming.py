@@ -188,6 +188,7 @@ def test_a_client_that_vanishes_stops_the_work(cluster, vanish):
     assert "Traceback" not in cluster.coordinator.log
 
 
+@pytest.mark.slow
 def test_clients_that_stop_reading_delay_nobody_and_lose_nothing(cluster, client):
     tokens, heavy = 600, {"temperature": 2, "seed": 1}
     before = cluster.wait_clean().tokens_generated

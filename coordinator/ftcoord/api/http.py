@@ -60,7 +60,7 @@ class Edge:
 
         try:
             # With an app in the scope, the router raises its refusals instead of sending them.
-            await self._router(scope | {"app": self}, receive, send)
+            await self._router({**scope, "app": self}, receive, send)
         except HTTPException as error:
             kind = WrongMethod if error.status_code == 405 else NoSuchRoute
             raise kind(f"there is no route {scope['method']} {scope['path']}") from None

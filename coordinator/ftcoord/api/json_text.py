@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ftcoord.api.limits import MAX_JSON_VALUES
+from ftcoord.api.limits import MAX_JSON_MARKS
 from ftcoord.api.statuses import InvalidField, TooLarge
 
 
@@ -11,9 +11,11 @@ def parse_json(data: bytes | str, what: str = "the body") -> dict[str, Any]:
     """Parse a JSON object. Errors call it `what`."""
     try:
         text = data.decode() if isinstance(data, bytes) else data
-        if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
-            raise TooLarge(f"{what} holds more than {MAX_JSON_VALUES} JSON values")
-        value = json.loads(text)
+        for marks, most in MAX_JSON_MARKS.items():
+            if sum(map(text.count, marks)) > most:
+                raise TooLarge(f"{what} holds more than {most} of the characters {marks!r}")
+        # Floats can be slow to read. Inside a Python function, other threads get their turn.
+        value = json.loads(text, parse_float=lambda digits: float(digits))
     except RecursionError:
         raise InvalidField(what, "is nested too deeply") from None
     except ValueError as error:

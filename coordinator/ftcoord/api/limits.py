@@ -4,7 +4,8 @@ from ftcluster.network import MAX_REQUEST_BYTES
 
 MAX_BODY_BYTES = MAX_REQUEST_BYTES
 # Parsing JSON holds the interpreter, and so every stream, for a time that grows with its values.
-MAX_JSON_VALUES = 1 << 21
+# Commas count those, and the other marks count the lists, objects and keys, which cost the most.
+MAX_JSON_MARKS = {",": 1 << 21, "[{:": 1 << 18}
 
 MAX_PROMPTS = 1024  # in one call
 MAX_CHOICES = 4096  # prompts times n

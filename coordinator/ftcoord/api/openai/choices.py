@@ -28,7 +28,7 @@ class Choice:
 
     def write(self, output: Output) -> Json | None:
         """The choice, or None if the client would learn nothing from it."""
-        choice = {"index": self._index, "finish_reason": _FINISH_REASONS[output.finish]}
+        choice: Json = {"index": self._index, "finish_reason": _FINISH_REASONS[output.finish]}
         news = self._fill(choice, output)
         if self._with_ids:
             choice["token_ids"] = [pick.token for pick in output.picks]
