@@ -112,6 +112,20 @@ def test_compare_measures_both_sides_and_draws_them(cluster, tiny_llama, tmp_pat
     assert "<peer>" in list(ElementTree.parse(chart).getroot().itertext())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "phrases"),
+    [
+        ("latency_features.py", {"ms repeated": 1, "the tokens agree": 2}),
+        ("startup.py", {"MB of weights": 1, "warm start to ready": 1}),
+    ],
+)
+def test_a_script_reports_all_its_figures(script, phrases, tiny_llama):
+    result = run(sys.executable, BENCHMARKS / script, "--rounds=1", "--model", tiny_llama)
+    assert result.returncode == 0, result.stderr
+    assert {phrase: result.stdout.count(phrase) for phrase in phrases} == phrases
+
+
 def test_a_server_that_fails_to_start_leaves_no_helper_behind(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.chdir(tmp_path)
