@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def die_with_parent(parent: int) -> None:
@@ -22,6 +23,17 @@ def return_freed_memory() -> None:
     """Hand back to the system what loading left free inside glibc's heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def reuse_large_buffers() -> None:
+    """Raise glibc's thresholds to the most that it would raise them to by itself.
+
+    Below that, it returns each large message's buffers to the system, and faulting them back in
+    costs as much as the whole transfer.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def machine_id() -> str:

@@ -41,6 +41,7 @@ def test_one_format_is_fetched_once_and_then_serves_with_no_hub(hub, llama):
     assert not hub.requests
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(hub, llama):
     hub.publish(llama)
     screen, terminal = pty.openpty()
@@ -57,6 +58,7 @@ def test_a_terminal_gets_a_bar(hub, llama):
     assert "0 B of" not in shown.decode()
 
 
+@pytest.mark.slow
 def test_a_copied_cache_loads_even_when_read_only(hub, llama, tmp_path):
     hub.publish(llama)
     assert "run `ftcoord fetch` where the hub can be reached" in hub.refused(HF_HUB_OFFLINE="1")
@@ -69,6 +71,7 @@ def test_a_copied_cache_loads_even_when_read_only(hub, llama, tmp_path):
     assert hub.weight_downloads() == {WEIGHTS: 1}
 
 
+@pytest.mark.slow
 def test_a_bad_commit_leaves_the_last_good_one_for_offline_starts(hub, llama):
     good = hub.publish(llama)
     hub.fetch()
@@ -81,6 +84,7 @@ def test_a_bad_commit_leaves_the_last_good_one_for_offline_starts(hub, llama):
     hub.fetch(f"revision={good}")
 
 
+@pytest.mark.slow
 def test_a_wrong_name_or_revision_is_explained(hub, llama):
     hub.publish(llama)
     assert "acme/tyni is neither a folder nor a model" in hub.refused(model="acme/tyni")
@@ -159,6 +163,7 @@ assert multiprocessing.get_start_method(allow_none=True) == {method!r}
     assert hub.weight_downloads() == {WEIGHTS: 1}
 
 
+@pytest.mark.slow
 def test_a_damaged_cached_file_is_cured_as_its_error_says(hub, llama):
     hub.publish(llama)
     hub.fetch()
@@ -169,6 +174,7 @@ def test_a_damaged_cached_file_is_cured_as_its_error_says(hub, llama):
     assert hub.weight_downloads() == {WEIGHTS: 2}
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_error_and_leaves_the_cache_usable(hub, llama):
     hub.publish(llama)
     with small_disk(hub.cache, "2m") as disk:

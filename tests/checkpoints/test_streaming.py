@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from ftcluster.errors import UserError
+from ftcluster.network import Address, open_channel
 from ftcluster.shards import Role, Shard, shards_for
 from ftcluster.v1.weights_pb2 import ReadShardRequest
 from ftcluster.v1.weights_pb2_grpc import WeightsStub
@@ -31,7 +32,7 @@ class Source:
         self.open(model)
         self.cache, self._loop = cache, asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.channel = grpc.insecure_channel(f"127.0.0.1:{self._run(self._start())}")
+        self.channel = open_channel(Address("127.0.0.1", self._run(self._start())), None)
 
     def open(self, model):
         checkpoint = open_model(model)
@@ -87,7 +88,7 @@ def cached_files(cache):
 
 @pytest.mark.parametrize("name", ["gpt2-tiny-ft/2-gpu", "chatglm-6b-tiny", "large"])
 def test_a_streamed_slice_equals_that_slice_of_the_file(source, monkeypatch, tmp_path, name):
-    several_chunks = {"vocab_size": 9000, "n_inner": 9000, "n_layer": 1}
+    several_chunks = {"vocab_size": 70_000, "n_inner": 70_000, "n_layer": 1}
     large = name == "large" and tiny_checkpoint("gpt2", tmp_path / name, **several_chunks)
     source.open(large or DATA / name)
     far = source.store()
@@ -145,6 +146,17 @@ def test_a_damaged_cache_mends_itself(source, llama, damage):
             path.rename(f"{path}.0123abcd.partial")
     assert torch.equal(source.store().read(source.manifest, HEAD), head_of(llama))
     assert cached_files(source.cache) == [path]
+
+
+def test_the_cache_may_be_pruned_during_a_transfer(source, llama):
+    pruned = []
+
+    def prune_once(done):
+        if done and not pruned:
+            pruned.append(shutil.rmtree(source.cache))
+
+    assert source.pull([HEAD], prune_once) == 2 * stored_bytes(llama, "lm_head")
+    assert source.pull([HEAD]) == 0
 
 
 def test_an_overwritten_checkpoint_is_never_served_from_the_cache(source, llama):

@@ -22,6 +22,7 @@ import torch
 from numpy.typing import NDArray
 
 from ftcluster.errors import UserError
+from ftcluster.linux import reuse_large_buffers
 from ftcluster.lock import cache_lock
 from ftcluster.manifest import Manifest, Stored
 from ftcluster.shards import Shard
@@ -108,12 +109,14 @@ class WeightStore:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with cache_lock(path.parent / "locks" / f"{path.name}.lock", lambda _: report(0)):
                     if not _has_size(path, size):
-                        with _appearing(path) as file:
+                        # The draft vanishes if it is pruned, or another writer finishes first.
+                        with suppress(FileNotFoundError), _appearing(path) as file:
                             self._receive(manifest, shard, file, report)
 
     def _receive(
         self, manifest: Manifest, shard: Shard, file: BinaryIO, report: Callable[[int], None]
     ) -> None:
+        reuse_large_buffers()
         request = weights_pb2.ReadShardRequest(manifest_id=manifest.id, **shard._asdict())
         call = self._stub.ReadShard(request, metadata=self._metadata)
         crc32 = 0
@@ -163,8 +166,7 @@ def _appearing(path: Path) -> Iterator[BinaryIO]:
     try:
         with draft.open("wb") as file:
             yield file
-        with suppress(FileNotFoundError):  # another writer finished first, or it was pruned
-            draft.replace(path)
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     for stray in path.parent.glob(f"{path.name}.*.partial"):
