@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints.support import PROMPT, assert_close, edit_json, edited_tensors, refusal
+from tests.checkpoints.support import DATA, PROMPT, assert_close, edit_json, edited_tensors, refusal
 from tests.support.checkpoints import LocalModel, open_model, reference_greedy, tiny_checkpoint
 
 SAVERS = {
@@ -103,6 +103,22 @@ def test_a_stored_head_that_differs_overrules_the_tie(gpt2, ops):
     with edited_tensors(gpt2) as tensors:
         tensors["lm_head.weight"] = tensors["transformer.wte.weight"].flip(0)
     assert_close(LocalModel(gpt2, ops).greedy(PROMPT, 6), reference_greedy(gpt2, PROMPT, 6))
+
+
+def test_the_first_chatglm_ignores_a_stored_head_as_its_original_does(tmp_path, caplog):
+    folder = shutil.copytree(DATA / "chatglm-6b-tiny", tmp_path / "chatglm")
+    for path in folder.glob("*.bin"):
+        tensors = torch.load(path).items()
+        torch.save({name: -t if "lm_head" in name else t for name, t in tensors}, path)
+    assert "head.weight" not in open_model(folder).manifest.tensors
+    assert not caplog.get_records("call")
+
+
+def test_gpt_neox_may_have_the_names_of_its_state_dict(tmp_path, ops):
+    expected = LocalModel(tiny_checkpoint("gpt_neox", tmp_path), ops).greedy(PROMPT, 6)
+    with edited_tensors(tmp_path) as tensors:
+        tensors["lm_head.weight"] = tensors.pop("embed_out.weight")
+    assert LocalModel(tmp_path, ops).greedy(PROMPT, 6) == expected
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -22,8 +22,8 @@ Shape = tuple[int, ...]
 QKV = ("query", "key", "value")
 PROJECTIONS = (*QKV, "output", "gate", "up", "down")
 
-# Constants that older code saved beside the weights.
-_BUFFER = re.compile(r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$")
+# What older code saved and never read: constants, and ChatGLM-6B's copy of its embedding.
+_SURPLUS = re.compile(r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|^lm_head\.weight$")
 _COMPARED_BYTES = 4 << 20
 
 
@@ -80,6 +80,8 @@ class Architecture:
     def locate(self, contents: Contents, model: str) -> dict[str, Stored]:
         """Find every canonical tensor in a checkpoint, and check its shape."""
         names = {name.removeprefix(self.prefix): name for name in contents.names()}
+        if "head" in self.parts and "lm_head.weight" in names:  # a state_dict's name for any head
+            names.setdefault(f"{self.parts['head']}.weight", names["lm_head.weight"])
         if self.tied and "head" in self.parts:  # either of the two may be the one that is stored
             tables = [f"{self.parts[part]}.weight" for part in ("embedding", "head")]
             for table, other in (tables, tables[::-1]):
@@ -100,7 +102,7 @@ class Architecture:
                 )
             tensors |= self._split(stored, source)
 
-        if unused := [name for name in names.values() if not _BUFFER.search(name)]:
+        if unused := [name for name in names.values() if not _SURPLUS.search(name)]:
             log.warning("the config has no use for %d tensors, such as %r", len(unused), unused[0])
         # As in transformers, a stored head that differs from the embedding overrules the config.
         shared = self.tied and "head.weight" in tensors and "head.bias" not in tensors

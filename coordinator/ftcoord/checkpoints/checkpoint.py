@@ -108,7 +108,9 @@ def _read_config(repository: Repository) -> tuple[Settings, Architecture]:
 
 def _tokenizer(config: Config, model: Repository, report: Report) -> Tokenizer | None:
     if config.tokenizer == config.model:
-        return load_tokenizer(model, config.trust_remote_code)
+        if not (tokenizer := load_tokenizer(model, config.trust_remote_code)):
+            log.info("%s has no tokenizer, so it serves token ids only; see `tokenizer`", model)
+        return tokenizer
     repository = open_repository(config.tokenizer, "main", report)
     if tokenizer := load_tokenizer(repository, config.trust_remote_code):
         repository.keep()

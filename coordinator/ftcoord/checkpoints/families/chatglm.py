@@ -48,13 +48,12 @@ def _first(config: Settings) -> Architecture:
         rotary=Rotary(frequencies=tuple(table.tolist()) * 2, stride=len(table)),
         prefix_marks=PrefixMarks(begin=config.get("bos_token_id", int), masks=masks),
     )
-    ends = {"embedding": "word_embeddings", "final_norm": "final_layernorm", "head": "lm_head"}
+    ends = {"embedding": "word_embeddings", "final_norm": "final_layernorm"}
     return Architecture(
         spec,
         ends | each_layer(spec, "layers", megatron_layer("attention")),
         prefix="transformer.",
         biased=PROJECTIONS,
-        tied=True,
         qkv_groups=heads,
     )
 
