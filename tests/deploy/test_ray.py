@@ -15,7 +15,7 @@ from tests.support.cluster import BIN, Cluster, Daemon, wait_for
 from tests.support.network import HUB, Host, in_own_network
 
 PROMPT = [3, 1, 4]
-RAY = {"RAY_AUTH_TOKEN": "rays-own-secret", "RAY_USAGE_STATS_ENABLED": "0"}
+RAY = {"RAY_AUTH_TOKEN": "rays-own-secret", "RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/run"}
 
 
 class Node(Daemon):
@@ -26,7 +26,7 @@ class Node(Daemon):
         command += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000"]
         env = RAY | {"HOME": str(folder), "PYTHONUNBUFFERED": "1"}
         if address == head:
-            command += ["--head", "--include-dashboard=false", "--temp-dir=/run/ray"]
+            command += ["--head", "--include-dashboard=false"]
             # Without these two, a head asks which cloud it is in, and seeks a route to the world.
             (folder / "ray_bootstrap_config.yaml").write_text("{}")
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -101,11 +101,15 @@ def test_ray_places_the_workers_restores_one_and_ends_them(tmp_path, tiny_llama)
             assert nodes[1].workers() == [bystander]
             wait_for(lambda: "ftworker: joining" in cluster.coordinator.log, "the workers' logs")
 
+            # Another coordinator's worker gets as far as its error only if a drain frees a CPU.
+            cluster.drain("ray0")
+            log = refusal(tmp_path / "other", tiny_llama, ray | {"workers": 1}, FT_KERNELS="abacus")
+            assert "ftcoord: error: worker ray0" in log and "abacus" in log
+            assert [worker.name for worker in cluster.status().workers] == ["ray1"]
+
             cluster.coordinator.send_signal(signal.SIGKILL)
             wait_for(lambda: not any(node.workers() for node in nodes), "the workers to end")
 
-        log = refusal(tmp_path / "broken", tiny_llama, ray, FT_KERNELS="abacus")
-        assert "ftcoord: error: worker ray" in log and "abacus" in log
         log = refusal(tmp_path / "stranger", tiny_llama, ray, RAY_AUTH_TOKEN="a-typo")
         assert "ftcoord: error: cannot join Ray" in log
 
@@ -114,7 +118,7 @@ def test_ray_places_the_workers_restores_one_and_ends_them(tmp_path, tiny_llama)
 @in_own_network
 def test_a_worker_moves_when_its_node_is_lost(tmp_path, tiny_llama):
     first, second = Host(1), Host(2)
-    ray = {"address": f"{HUB}:6379", "workers": 2}
+    ray = {"workers": 2}
     with ray_cluster(tmp_path, HUB) as (_, add_node):
         doomed = add_node(first.address, first.prefix(hiding=tiny_llama))
         assert "set cluster_listen" in refusal(tmp_path / "loopback", tiny_llama, ray)

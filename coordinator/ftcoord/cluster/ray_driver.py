@@ -6,9 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ftcluster import linux
@@ -56,6 +57,12 @@ class Ftworker:
             return line.removeprefix("ftworker: error: ")
         time.sleep(_PAUSE_AFTER_MISTAKE_S if mistake else _PAUSE_AFTER_CRASH_S)
         os._exit(1)
+
+
+class _Placed(NamedTuple):
+    name: str
+    actor: object  # Ray ends an actor whose handle is dropped
+    group: PlacementGroup
 
 
 def resources_for(config: RayConfig, nodes: Sequence[Resources]) -> Resources:
@@ -114,16 +121,19 @@ def drive(launch: Launch) -> None:
     actor_class: Any = ray.remote(
         num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0), max_restarts=-1, max_task_retries=-1
     )(Ftworker)
-    running = {}
+    running: dict[Any, _Placed] = {}
     for index, seat in enumerate(_seats(launch, needs)):
         name, actor = f"ray{index}", actor_class.options(scheduling_strategy=seat).remote()
-        running[actor.run.remote([*arguments, f"--name={name}"], environment)] = name, actor
+        end = actor.run.remote([*arguments, f"--name={name}"], environment)
+        running[end] = _Placed(name, actor, seat.placement_group)
 
     while running:
         [ended], _ = ray.wait(list(running))
-        name, _ = running.pop(ended)
+        name, _, group = running.pop(ended)
         if error := ray.get(ended):
             raise UserError(f"worker {name}: {error}")
+        if all(other.group is not group for other in running.values()):
+            ray.util.remove_placement_group(group)
 
 
 if __name__ == "__main__":
