@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard proto/ftcluster/*/*.proto)
-NATIVE := $(shell find cuda_ops/csrc tests benchmarks -type f \
+NATIVE := $(shell find $(wildcard cuda_ops/csrc tests benchmarks) -type f \
 	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -not -path '*/node_modules/*')
 STUBS_TO ?= proto
 

@@ -4,10 +4,9 @@
 
 FROM python:3.11-bookworm AS build
 WORKDIR /source
-# The compiler comes from PyPI, and so do torch's CUDA libraries. A host supplies only the driver.
-COPY Makefile .
-RUN make build/nvcc/nvidia/cu13/bin/nvcc
 COPY . .
+# The compiler comes from PyPI, and so do torch's CUDA libraries. A host supplies only the driver.
+RUN make build/nvcc/nvidia/cu13/bin/nvcc
 RUN CUDACXX="$PWD/build/nvcc/nvidia/cu13/bin/nvcc" pip wheel --no-deps --wheel-dir /dist . \
     && cp constraints.txt /dist
 
