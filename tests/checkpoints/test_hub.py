@@ -92,6 +92,15 @@ def test_a_wrong_name_or_revision_is_explained(hub, llama):
     assert f"{NAME} has no revision v9" in hub.refused("revision=v9")
 
 
+def test_with_nothing_cached_a_busy_hub_is_asked_again(hub, llama):
+    hub.publish(llama)
+    hub.outage = 429
+    process = hub.start_fetch()
+    wait_for(lambda: len(hub.requests) > 1)
+    hub.outage = None
+    succeeded(process)
+
+
 def test_a_gated_model_needs_a_token(hub, llama):
     hub.publish(llama)
     hub.token = "hf_secret"
@@ -150,7 +159,7 @@ manifest.tensors["head.weight"].read(manifest.files)
 def test_a_cold_fetch_leaves_a_host_programs_start_method_alone(hub, llama, method):
     hub.publish(llama)
     script = f"""
-import multiprocessing
+import multiprocessing, sys
 from ftcoord.checkpoints import open_checkpoint
 from ftcoord.config import Config
 
@@ -158,6 +167,7 @@ if {method!r}:
     multiprocessing.set_start_method({method!r})
 open_checkpoint(Config(model={NAME!r}), print)
 assert multiprocessing.get_start_method(allow_none=True) == {method!r}
+assert not {{"torch", "transformers"}} & set(sys.modules), "these would add seconds to each start"
 """
     succeeded(hub.start([BIN / "python", "-c", script]))
     assert hub.weight_downloads() == {WEIGHTS: 1}

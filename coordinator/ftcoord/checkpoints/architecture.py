@@ -88,7 +88,7 @@ class Architecture:
                 if other in names:
                     names.setdefault(table, names[other])
 
-        tensors = {}
+        tensors: dict[str, Stored] = {}
         for source in self.sources():
             if (name := names.pop(source.name, None)) is None:
                 raise UserError(

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +21,9 @@ from ftcoord.checkpoints.repository import Report, Repository, digest, names_in
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_S = 10  # for the hub's first answer, before the cache is used instead
+# For the hub's first answer: with a cached copy to use instead, and with none.
+_PATIENCE_S, _LONG_PATIENCE_S = 10, max(60, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+_RETRY_PAUSES_S = (0.5, 2, 6)
 
 
 class _HubDown(Exception):
@@ -81,14 +84,23 @@ class HubRepository(Repository):
 
     def _pin(self) -> None:
         """Settle on the commit that the revision names now."""
-        try:
-            info = hub.model_info(self.name, revision=self._revision, timeout=_PATIENCE_S)
-        except errors.HfHubHTTPError as error:
-            if (status := error.response.status_code) >= 500 or status == 429:
-                raise _HubDown(f"status {status}") from None
-            raise
+        cached = self._cached_folder().is_dir()
+        info = (
+            self._ask(_PATIENCE_S, ()) if cached else self._ask(_LONG_PATIENCE_S, _RETRY_PAUSES_S)
+        )
         self.folder = self._storage / "snapshots" / str(info.sha)
         self.names = {file.rfilename for file in info.siblings or ()}
+
+    def _ask(self, timeout_s: float, pauses_s: Sequence[float]) -> hub.ModelInfo:
+        try:
+            return hub.model_info(self.name, revision=self._revision, timeout=timeout_s)
+        except errors.HfHubHTTPError as error:
+            if (status := error.response.status_code) < 500 and status != 429:
+                raise
+        if not pauses_s:
+            raise _HubDown(f"status {status}")
+        time.sleep(pauses_s[0])
+        return self._ask(timeout_s, pauses_s[1:])
 
     def _pin_cached(self, trouble: Exception) -> None:
         """With no hub to ask, the cached files are all that there is."""

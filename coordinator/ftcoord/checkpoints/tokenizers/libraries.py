@@ -88,8 +88,8 @@ def read_tokenizer_json(folder: Path, config: Settings) -> Tokenizer:
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([text for text in named if text not in known])
 
-    end_ids = [backend.token_to_id(roles["eos_token"])] if "eos_token" in roles else []
-    return FastTokenizer(backend, end_ids, _template(folder, config, roles))
+    end = backend.token_to_id(roles["eos_token"]) if "eos_token" in roles else None
+    return FastTokenizer(backend, [] if end is None else [end], _template(folder, config, roles))
 
 
 def load_with_transformers(
