@@ -70,6 +70,10 @@ def _add(
     CASES.append(Case(scenario, dtype, settings, small))
 
 
+shape: dict[str, Any]
+size: dict[str, Any]
+limit: dict[str, Any]
+
 for dtype in _DTYPES:
     for int8 in (False, True):
         _add(scenarios.embed, dtype, True, tokens=5, rows=131, inputs=72, int8=int8)

@@ -95,10 +95,11 @@ class Dialer:
                     wire.Empty(), timeout=self.timeout_s, metadata=bearer(self.token)
                 )
             except grpc.RpcError as error:
-                return self.describe(peer, error.details())
-        return None if found.name == peer.name else self.describe(peer, f"{found.name} is there")
-
-    def describe(self, peer: wire.Peer, cause: str | None) -> str:
+                cause = error.details()
+            else:
+                if found.name == peer.name:
+                    return None
+                cause = f"{found.name} is there"
         return (
             f"the link from {self.name} to {peer.name} at {self.resolve(peer.address)} is down "
             f"({cause}); check the firewall, and that worker's --advertise"
@@ -122,7 +123,8 @@ class Link:
 
         def ended(call: Any) -> None:
             if not self._closed:
-                failed(peer.name, dialer.describe(peer, call.details()))
+                cause = call.details().partition(" (")[0]  # the rest is gRPC's own business
+                failed(peer.name, f"the link from {dialer.name} to {peer.name} broke: {cause}")
 
         steps = HopStub(self._channel).Steps
         self._call = steps.future(self._messages(), metadata=bearer(dialer.token))

@@ -49,7 +49,8 @@ class Group:
             store = distributed.PrefixStore(str(epoch), client)
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
-                nccl = distributed.ProcessGroupNCCL(store, self._rank, self.size)
+                kind = distributed.ProcessGroupNCCL
+                nccl = kind(store, self._rank, self.size, kind.Options())
                 # Or the first step would wait for the other ranks, where `close` cannot end it.
                 nccl.eager_connect_single_device(self._device)
                 return nccl

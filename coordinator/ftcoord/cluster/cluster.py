@@ -121,7 +121,8 @@ class Cluster:
             case "link_failed":
                 failure = message.link_failed
                 peer = self.members.by_name.get(failure.peer)
-                control.link_failed(failure.epoch, worker, peer and peer.worker, failure.cause)
+                target = peer.worker if peer else None
+                control.link_failed(failure.epoch, worker, target, failure.cause)
             case "failed":
                 self.lose(member, message.failed)
             case "leaving":

@@ -97,7 +97,7 @@ def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
     best: dict[str, Capacity] = {}
     for worker in workers:
         for key in (worker.hardware, worker.shared_memory):
-            best[key] = Capacity(*map(max, best.get(key, worker.capacity), worker.capacity))
+            best[key] = Capacity._make(map(max, best.get(key, worker.capacity), worker.capacity))
 
     def corrected(worker: Worker) -> Capacity:
         memory = worker.capacity.memory_bytes

@@ -63,20 +63,24 @@ class Decoder:
         """Take up a role. What it does not need is freed before anything new is read."""
         role = parts.role
         tables = [name for name in ("embedding", "head") if parts.has(name)]
-        self.embedding = self.head = None
+        embeds = role.rank == 0 and role.layers.start == 0
+        samples = role.rank == 0 and role.layers.stop == self.spec.layers
+        self.embedding = self.embedding if embeds else None
+        self.head = self.head if samples else None
         self._tables = {name: table for name, table in self._tables.items() if name in tables}
         self.layers = {index: layer for index, layer in self.layers.items() if index in role.layers}
 
         for name in tables:
             self._tables[name] = self._tables.get(name) or parts.matrix(name)
         for done, index in enumerate(role.layers, 1):
-            self.layers[index] = self.layers.pop(index, None) or Layer(parts, index)
+            kept = self.layers.pop(index, None)  # and put back, so that the layers stay in order
+            self.layers[index] = kept or Layer(parts, index)
             return_freed_memory()  # or the copies made for packing pile up, to 40% of the weights
             report(done / len(role.layers))
-        if role.rank == 0 and role.layers.start == 0:
-            self.embedding = Embedding(parts, self._tables["embedding"])
-        if role.rank == 0 and role.layers.stop == self.spec.layers:
-            self.head = Head(parts, self._tables[tables[-1]])
+        if embeds:
+            self.embedding = self.embedding or Embedding(parts, self._tables["embedding"])
+        if samples:
+            self.head = self.head or Head(parts, self._tables[tables[-1]])
 
     def forward(
         self,
