@@ -12,7 +12,7 @@ from typing import Any
 
 Report = dict[str, Any]
 
-_MARGIN, _LABELS, _COLUMN, _LONGEST_BAR = 16, 264, 216, 120
+_MARGIN, _LETTER, _COLUMN, _LONGEST_BAR = 16, 8, 228, 116
 _HEADER, _ROW, _BAR = 62, 54, 17
 _UNITS = {"solo": "decoded tokens/s", "batch": "tokens/s, in and out", "prefill": "tokens/s"}
 _STYLE = """
@@ -28,9 +28,12 @@ text { font: 13px system-ui, sans-serif; fill: #59636e }
 
 def draw(reports: Sequence[Report]) -> str:
     names = [name for name in _UNITS if any(name in report["workloads"] for report in reports)]
-    width, height = _LABELS + _COLUMN * len(names), _HEADER + _ROW * len(reports)
+    letters = max(len(report[side]["name"]) for report in reports for side in ("ours", "peer"))
+    labels = 2 * _MARGIN + _LETTER * letters
+    width, height = labels + _COLUMN * len(names), _HEADER + _ROW * len(reports)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
+        f' height="{height}">',
         "<title>Tokens per second of ftcluster and its peers</title>",
         f"<style>{_STYLE}</style>",
         f'<rect class="page" width="{width}" height="{height}" rx="6"/>',
@@ -40,7 +43,7 @@ def draw(reports: Sequence[Report]) -> str:
         parts.append(_text(_MARGIN, top, report["ours"]["name"], strong=True))
         parts.append(_text(_MARGIN, top + _BAR + 2, report["peer"]["name"]))
     for column, name in enumerate(names):
-        parts += _column(_LABELS + _COLUMN * column, name, reports)
+        parts += _column(labels + _COLUMN * column, name, reports)
     return "\n".join([*parts, "</svg>\n"])
 
 

@@ -130,8 +130,8 @@ def drive(launch: Launch) -> None:
     while running:
         [ended], _ = ray.wait(list(running))
         name, _, group = running.pop(ended)
-        if error := ray.get(ended):
-            raise UserError(f"worker {name}: {error}")
+        if mistake := ray.get(ended):
+            raise UserError(f"worker {name}: {mistake}")
         if all(other.group is not group for other in running.values()):
             ray.util.remove_placement_group(group)
 
