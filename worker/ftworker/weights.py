@@ -8,11 +8,12 @@ bad disk has damaged is fetched again, and no write has to wait for the disk.
 import logging
 import os
 import secrets
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _CACHE_FORMAT = "weights-v1"
 _CRC_BYTES = 4
+_STREAMS = 3  # so that reading, sending and writing overlap
 
 
 class WeightStore:
@@ -44,26 +46,27 @@ class WeightStore:
         self._stub, self._metadata = weights_pb2_grpc.WeightsStub(channel), tuple(metadata)
         self._root = cache_dir / _CACHE_FORMAT
         self._always_stream = os.environ.get("FT_STREAM_WEIGHTS") == "1"
-        self.bytes_received = 0
+        self.bytes_received, self._counting = 0, threading.Lock()
 
     def fetch(
         self, manifest: Manifest, shards: Sequence[Shard], progress: Callable[[float], None]
     ) -> None:
         """Make shards local. `progress` hears the share done, and may raise to abandon the rest."""
-        sizes = {
-            shard: tensor.nbytes
-            for shard in shards
-            if not self._sees(manifest, tensor := manifest.locate(shard))
-        }
-        done, total = 0, sum(sizes.values())
+        tensors = {shard: manifest.locate(shard) for shard in shards}
+        done = {shard: 0 for shard, tensor in tensors.items() if not self._sees(manifest, tensor)}
+        total = sum(tensors[shard].nbytes for shard in done)
         began, earlier = time.perf_counter(), self.bytes_received
 
-        def report(before: int, received: int) -> None:
-            progress((before + received) / total)
+        def fill(shard: Shard) -> None:
+            def report(received: int) -> None:
+                done[shard] = received
+                progress(sum(done.values()) / total)
 
-        for shard, size in sizes.items():
-            self._fill(manifest, shard, partial(report, done))
-            done += size
+            self._fill(manifest, shard, report)
+            done[shard] = tensors[shard].nbytes
+
+        with ThreadPoolExecutor(_STREAMS, "weights") as pool:
+            list(pool.map(fill, done))  # an error cancels those that have not begun
         if received := self.bytes_received - earlier:
             took, folder = time.perf_counter() - began, self._root / manifest.id
             log.info("received %s in %.1f s, into %s", format_bytes(received), took, folder)
@@ -123,7 +126,8 @@ class WeightStore:
         try:
             for chunk in call:
                 data = chunk.data
-                self.bytes_received += len(data)
+                with self._counting:
+                    self.bytes_received += len(data)
                 if (crc32 := zlib.crc32(data, crc32)) != chunk.crc32:
                     break
                 file.write(data)

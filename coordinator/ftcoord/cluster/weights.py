@@ -14,8 +14,7 @@ from ftcluster.shards import Shard
 from ftcluster.v1 import weights_pb2, weights_pb2_grpc
 
 # Small enough that a step which shares the connection never waits long behind a chunk.
-_CHUNK_BYTES = 4 << 20
-_READ_BYTES = 16 << 20  # for each trip to a thread
+_CHUNK_BYTES = 2 << 20
 
 
 def add_weights_service(server: grpc.aio.Server, manifest: Callable[[], Manifest]) -> None:
@@ -39,10 +38,9 @@ class _Weights(weights_pb2_grpc.WeightsServicer):
 
         crc32 = 0
         try:
-            for block in manifest.locate(shard).in_file_order().row_blocks(_READ_BYTES):
-                chunks = await asyncio.to_thread(_read_chunks, manifest, block, crc32)
-                for data, crc32 in chunks:
-                    yield weights_pb2.ShardChunk(data=bytes(data), crc32=crc32)
+            for block in manifest.locate(shard).in_file_order().row_blocks(_CHUNK_BYTES):
+                data, crc32 = await asyncio.to_thread(_read, manifest, block, crc32)
+                yield weights_pb2.ShardChunk(data=data, crc32=crc32)
         except UserError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
@@ -53,8 +51,6 @@ def _exists(manifest: Manifest, shard: Shard) -> bool:
     return inside and shape[shard.axis] % shard.parts == 0
 
 
-def _read_chunks(manifest: Manifest, block: Stored, crc32: int) -> list[tuple[memoryview, int]]:
-    """A block's bytes in chunks, each with the checksum so far."""
-    data = block.read(manifest.files).data.cast("B")
-    chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
-    return [(chunk, crc32 := zlib.crc32(chunk, crc32)) for chunk in chunks]
+def _read(manifest: Manifest, block: Stored, crc32: int) -> tuple[bytes, int]:
+    data = block.read(manifest.files).tobytes()
+    return data, zlib.crc32(data, crc32)
