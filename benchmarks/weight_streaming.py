@@ -3,7 +3,8 @@
     python benchmarks/weight_streaming.py [--sizes 256MiB,2GiB] [--folder DIR]
 
 For each size, a real ftcoord opens a made-up checkpoint, and a worker's store of weights pulls all
-of it into an empty cache. The time includes both checksums and the writes to that cache.
+of it into an empty cache. The time includes the writes to that cache, but not the loading, which
+verifies the checksums.
 """
 
 import argparse

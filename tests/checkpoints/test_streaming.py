@@ -92,7 +92,7 @@ def cached_files(cache):
 
 @pytest.mark.parametrize("name", ["gpt2-tiny-ft/2-gpu", "chatglm-6b-tiny", "large"])
 def test_a_streamed_slice_equals_that_slice_of_the_file(source, monkeypatch, tmp_path, name):
-    several_chunks = {"vocab_size": 20_000, "n_inner": 20_000, "n_layer": 1}
+    several_chunks = {"vocab_size": 40_000, "n_inner": 40_000, "n_layer": 1}
     large = name == "large" and tiny_checkpoint("gpt2", tmp_path / name, **several_chunks)
     source.open(large or DATA / name)
     far = source.store()

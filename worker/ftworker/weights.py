@@ -1,8 +1,8 @@
 """A worker's tensors: read from the checkpoint where it sees the very files, or else streamed.
 
 A streamed shard is cached as CACHE/weights-v1/MANIFEST_ID/NAME: its values in the checkpoint's
-order, then their CRC-32. The checksum is verified on every read, so a file that a power cut or a
-bad disk has damaged is fetched again, and no write has to wait for the disk.
+order, then the coordinator's CRC-32 of them. That is verified on every read, so a file that the
+link, a power cut or a bad disk has damaged is fetched again, and no write waits for the disk.
 """
 
 import logging
@@ -101,7 +101,7 @@ class WeightStore:
                 if zlib.crc32(data.data) == int.from_bytes(trailer.tobytes()):
                     return data
                 path.unlink()
-        raise UserError(f"{path} keeps failing its checksum; give --cache-dir another disk")
+        raise UserError(f"{path} keeps failing its checksum; check that disk, and the network")
 
     def _fill(self, manifest: Manifest, shard: Shard, report: Callable[[int], None]) -> None:
         """Put a shard in the cache, unless it is there. `report` hears the bytes so far."""
@@ -125,11 +125,9 @@ class WeightStore:
         crc32 = 0
         try:
             for chunk in call:
-                data = chunk.data
+                data, crc32 = chunk.data, chunk.crc32
                 with self._counting:
                     self.bytes_received += len(data)
-                if (crc32 := zlib.crc32(data, crc32)) != chunk.crc32:
-                    break
                 file.write(data)
                 report(file.tell())
         except grpc.RpcError as error:
