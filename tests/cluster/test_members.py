@@ -127,7 +127,7 @@ def is_alive(process):
 @pytest.mark.slow
 def test_joins_and_ten_new_splits_in_mid_stream_change_no_output_and_leak_nothing(tmp_path):
     model, requests = "HuggingFaceTB/SmolLM2-135M-Instruct", varied_requests(2, new_tokens=200)
-    with Cluster(tmp_path, model, wait=False, prefix_cache=False) as cluster:
+    with Cluster(tmp_path, model, wait=False, prefix_cache=False, speculation=False) as cluster:
         faults = Faults(cluster, "stays")
         cluster.wait_ready()
         expected = together(cluster, requests)

@@ -39,7 +39,7 @@ async def run_local_worker(config: Config, coordinator: Address, index: int) -> 
 
 async def keep_running(name: str, command: list[str], environment: dict[str, str]) -> None:
     """Restart a child until it exits with status 0, or this task is cancelled."""
-    environment = os.environ | environment | {"FT_PARENT_PID": str(os.getpid())}
+    environment = os.environ | environment | {"FT_PARENT_PID": str(os.getpid()), "HF_TOKEN": ""}
     pause_s, first = 0.0, True
     while True:
         began = time.monotonic()
