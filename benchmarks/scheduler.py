@@ -106,7 +106,7 @@ def seconds_to_serve(requests: list[Request]) -> float:
 
 
 def growth(make: Callable[[int], list[Request]], size: int) -> str:
-    small, large = (min(seconds_to_serve(make(n)) for _ in range(5)) for n in (size, 10 * size))
+    small, large = (min(seconds_to_serve(make(n)) for _ in range(7)) for n in (size, 10 * size))
     return f"{small * 1e3:.1f} ms, then {large * 1e3:.1f} ms: {large / small:.1f}x"
 
 

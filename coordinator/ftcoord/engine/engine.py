@@ -90,7 +90,7 @@ class Engine:
         scheduler, self.scheduler = self.scheduler, None
         if scheduler is None:
             return
-        flying = {flight.job for flights in scheduler.in_flight.values() for flight in flights}
+        flying = {job for flights in scheduler.in_flight.values() for job, _, _ in flights}
         for job in reversed(list(scheduler.running)):
             scheduler.preempt(job)
         for job in [job for job in self._waiting if crashed and job in flying]:
@@ -124,11 +124,12 @@ class Engine:
         if scheduler is None or result.epoch != scheduler.pipeline.epoch:
             return
         for flight in scheduler.in_flight.pop(result.number):
-            if flight.first in flight.job.sequences:
-                self._land(scheduler, flight, result)
+            self._land(scheduler, flight, result)
 
     def _land(self, scheduler: Scheduler, flight: Flight, result: StepResult) -> None:
         job, sequence, rows = flight
+        if sequence not in job.sequences:
+            return
         ticket = job.ticket
         picks = [result.picks[row.sequence] if row.samples else [] for row in rows]
         if ticket.unscored:

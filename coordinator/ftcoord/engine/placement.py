@@ -17,7 +17,7 @@ from ftcluster.spec import BLOCK_TOKENS, DTYPE_BYTES, ModelSpec, blocks_for
 # Stages are balanced for a step of this many tokens, of which this many reach the head.
 _TYPICAL_TOKENS, _TYPICAL_SAMPLES = 32, 8
 # A full step should take about this long on the slowest stage, or streams would stutter.
-_STEP_S, _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 0.15, 32, 4096
+_STEP_S, _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 0.3, 32, 4096
 # `max_context: auto` gives way to memory, but not below this.
 _LEAST_CONTEXT = 256
 # Measured speeds are noisy, and moving a layer costs a load.

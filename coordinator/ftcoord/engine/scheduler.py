@@ -5,7 +5,6 @@ from __future__ import annotations
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcluster.steps import Row, Step
@@ -34,12 +33,9 @@ def largest_step(step_tokens: int, max_running: int, longest_span: int) -> int:
     return max(step_tokens, max_running + BLOCK_TOKENS) + _FREE_ROWS + longest_span
 
 
-class Flight(NamedTuple):
-    """One job's part in a step that is on its way."""
-
-    job: Job
-    first: Sequence  # no longer among job.sequences if the job has been retired since
-    rows: list[Row]
+# One job's part in a step that is on its way, with the job's first sequence. That is no longer
+# among job.sequences if the job has been retired since. A plain tuple, as a step makes hundreds.
+Flight = tuple[Job, Sequence, list[Row]]
 
 
 class Scheduler:
@@ -131,7 +127,7 @@ class Scheduler:
                     tokens += job.guesser.guess(sequence.tokens.ids, self._guess_room(job, room))
                     self.books.grow(sequence, sequence.scheduled + len(tokens))
                 rows.append(self._add_row(step, job, sequence, tokens, len(tokens)))
-            flights.append(Flight(job, group[0], rows))
+            flights.append((job, group[0], rows))
         return starved
 
     def _guess_room(self, job: Job, room: int) -> int:
@@ -168,7 +164,7 @@ class Scheduler:
             end = min(end, len(ids))
             samples = max(0, end - max(start, job.first_picked))
             row = self._add_row(step, job, sequence, ids[start:end], samples)
-            flights.append(Flight(job, sequence, [row]))
+            flights.append((job, sequence, [row]))
             if end < len(ids):
                 return
             self._finish_prompt(job)
@@ -207,12 +203,12 @@ class Scheduler:
         self, step: Step, job: Job, sequence: Sequence, tokens: array[int], samples: int
     ) -> Row:
         start, ticket = sequence.scheduled, job.ticket
-        sequence.scheduled += len(tokens)
+        sequence.scheduled = end = start + len(tokens)
         sequence.last_step = step.number
         if samples and not sequence.opened:
             sequence.opened = True
             step.openings.append(job.opening(sequence))
-        blocks = sequence.blocks[: blocks_for(sequence.scheduled)]
+        blocks = sequence.blocks[: blocks_for(end)]
         row = Row(sequence.id, start, tokens, blocks, samples, ticket.span, ticket.anchor)
         step.rows.append(row)
         return row
