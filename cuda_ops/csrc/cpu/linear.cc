@@ -78,11 +78,22 @@ Inputs<Stored> Prepare(Pool& pool, Rows x, const Matrix& matrix) {
   return inputs;
 }
 
+enum class Fetch { kToShare, kOnce, kByHardware };
+
+// How best to fetch weights that only one tile will read. On Zen 4 any hint costs 10%.
+Fetch FetchForOneTile() {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amdfam19h")) return Fetch::kByHardware;
+  if (__builtin_cpu_is("amd")) return Fetch::kOnce;
+#endif
+  return Fetch::kToShare;
+}
+
 // Memory to fetch while multiplying, and how far to move on with each cache line multiplied.
 struct Ahead {
   const char* next;
   int64_t pace;
-  bool read_once;
+  Fetch fetch;
 };
 
 // Adds inputs `first` to `end` - 1 to a tile's totals, and returns how far it has fetched.
@@ -98,7 +109,8 @@ template <class Stored, int kRows>
   const auto accumulate = [&](int64_t from, int64_t to) {
     for (int64_t k = from; k < to; k += kDepth * kStepsPerLine) {
       Unroll<CeilDiv(kStepBytes, 64)>([&](int) {
-        ahead.read_once ? PrefetchOnce(ahead.next) : Prefetch(ahead.next);
+        if (ahead.fetch == Fetch::kToShare) Prefetch(ahead.next);
+        if (ahead.fetch == Fetch::kOnce) PrefetchOnce(ahead.next);
         ahead.next += ahead.pace;
       });
       Unroll<kStepsPerLine>([&](int step) {
@@ -176,7 +188,7 @@ void Finish(const float (*totals)[kTileColumns], int64_t panel, int64_t token, i
 
 template <class Stored>
 void MultiplyPanel(const Inputs<Stored>& inputs, int rows, const Matrix& matrix, int64_t panel,
-                   bool read_once, float (*totals)[kTileColumns]) {
+                   Fetch fetch, float (*totals)[kTileColumns]) {
   constexpr int64_t kChunk = kChunkBytes / (kTileColumns * sizeof(Stored));
   static_assert(kChunk % kGroup == 0);
   const Stored* weights = Panel<Stored>(matrix, panel);
@@ -188,7 +200,8 @@ void MultiplyPanel(const Inputs<Stored>& inputs, int rows, const Matrix& matrix,
   std::fill_n(totals[0], rows * kTileColumns, 0);
   for (int64_t k = 0; k < depth; k += kChunk) {
     const char* chunk = reinterpret_cast<const char*>(weights + k * kTileColumns);
-    Ahead ahead{chunk + (read_once ? kOnceBytes : kChunkBytes), CeilDiv(64, tiles), read_once};
+    Ahead ahead{chunk + (fetch == Fetch::kOnce ? kOnceBytes : kChunkBytes), CeilDiv(64, tiles),
+                fetch};
     ForEachTile(rows, [&](auto height, int r) {
       ahead.next = Multiply<Stored, height>(inputs.From(r), weights, k, std::min(k + kChunk, depth),
                                             totals + r, ahead);
@@ -209,14 +222,14 @@ void MultiplyPanel(const Inputs<Stored>& inputs, int rows, const Matrix& matrix,
 void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out) {
   WithType(matrix.dtype, [&]<class Stored>(Stored) {
     const Inputs<Stored> inputs = Prepare<Stored>(pool, x, matrix);
-    const bool read_once = x.count <= kTileRows && GainsFromPrefetchOnce();
+    const Fetch fetch = x.count <= kTileRows ? FetchForOneTile() : Fetch::kToShare;
     const int64_t blocks = CeilDiv(x.count, kBlockRows);
     pool.Run(matrix.columns() / kTileColumns * blocks, [&](int64_t task) {
       const int64_t panel = task / blocks, block = task % blocks;
       const int64_t token = block * kBlockRows;
       const int rows = std::min<int64_t>(kBlockRows, x.count - token);
       alignas(64) float totals[kBlockRows][kTileColumns];
-      MultiplyPanel(inputs.From(token), rows, matrix, panel, read_once, totals);
+      MultiplyPanel(inputs.From(token), rows, matrix, panel, fetch, totals);
       Finish(totals, panel, token, rows, matrix, epilogue, out);
     });
   });

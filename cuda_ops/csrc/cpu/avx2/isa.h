@@ -16,7 +16,6 @@ using IntVec = int32_t __attribute__((vector_size(32)));
 using BitVec = uint32_t __attribute__((vector_size(32)));
 
 inline void Pause() { _mm_pause(); }
-inline bool GainsFromPrefetchOnce() { return __builtin_cpu_is("amd"); }
 inline Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }

@@ -16,7 +16,6 @@ using IntVec = int32_t __attribute__((vector_size(64)));
 using BitVec = uint32_t __attribute__((vector_size(64)));
 
 inline void Pause() { _mm_pause(); }
-inline bool GainsFromPrefetchOnce() { return __builtin_cpu_is("amd"); }
 inline Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Vec Load(const Bfloat16* p) {

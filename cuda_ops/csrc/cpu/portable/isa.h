@@ -16,7 +16,6 @@ using BitVec = uint32_t __attribute__((vector_size(16)));
 using WordVec = uint16_t __attribute__((vector_size(8)));
 
 inline void Pause() {}
-inline bool GainsFromPrefetchOnce() { return false; }
 
 inline Vec Fma(Vec a, Vec b, Vec c) {
 #ifdef FP_FAST_FMAF
