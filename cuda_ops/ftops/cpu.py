@@ -2,9 +2,13 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+import tvm_ffi
 from torch import Tensor
 
 from ftcluster.errors import UserError
@@ -13,6 +17,8 @@ from ftops import library
 from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
+
+T = TypeVar("T")
 
 
 def supported_instruction_sets() -> list[str]:
@@ -31,6 +37,28 @@ def _choose(isa: str | None) -> str:
     return name
 
 
+class Tape:
+    """Calls that can be made again, on whatever their tensors hold by then."""
+
+    def __init__(self) -> None:
+        self.calls: list[Callable[[], object]] = []
+
+    def of(
+        self, function: Callable[..., T], keep: Callable[[Any], Any] = lambda x: x
+    ) -> Callable[..., T]:
+        """The function, noting each call with its arguments as `keep` turns them."""
+
+        def noted(*arguments: Any) -> T:
+            self.calls.append(partial(function, *map(keep, arguments)))
+            return function(*arguments)
+
+        return noted
+
+
+def _as_kernels_take(argument: Any) -> Any:
+    return tvm_ffi.from_dlpack(argument) if isinstance(argument, Tensor) else argument
+
+
 class CpuOps(Ops):
     """A result's bits depend on the instruction set, but never on the threads or the batch.
 
@@ -46,6 +74,16 @@ class CpuOps(Ops):
         self.name = _choose(isa)
         self._library = library.load(self.name)
         self._kernels = dict(self._library.start(threads, list(cores or ())))
+
+    @contextmanager
+    def recording(self) -> Iterator[Tape]:
+        """Note every kernel call. An op does nothing else but allocate, so that is all its work."""
+        tape, plain = Tape(), self._kernels
+        self._kernels = {name: tape.of(kernel, _as_kernels_take) for name, kernel in plain.items()}
+        try:
+            yield tape
+        finally:
+            self._kernels = plain
 
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32

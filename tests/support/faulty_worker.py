@@ -45,7 +45,7 @@ def before(owner, method, hook):
 
 def main():
     from ftworker import cli
-    from ftworker.model.layer import Layer
+    from ftworker.executor import Executor
     from ftworker.stage import Stage
     from ftworker.weights import WeightStore
 
@@ -69,7 +69,7 @@ def main():
         if poison.exists() and any(int(poison.read_text()) in row.tokens for row in step.rows):
             die_if("poison")
 
-    before(Layer, "forward", in_layer)
+    before(Executor, "_progressed", in_layer)
     before(Stage, "execute", in_step)
     before(WeightStore, "fetch", lambda *_: die_if("fetch"))
     before(WeightStore, "read", lambda *_: die_if("load"))

@@ -222,7 +222,7 @@ class Executor:
 
     def _run(self, seat: Seat, step: Step) -> None:
         assert seat.stage is not None
-        self._progressed()
+        self.progress += 1
         self.computing, began = True, time.perf_counter()
         output = seat.stage.execute(step) if seat.role.rank else seat.stage.run(step, seat.share)
         self.counters.busy_s += time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""One transformer layer, for every model family."""
+"""One transformer layer, for every model family. It computes only through ops, so it replays."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ftops.ops import Matrix, Norm, Paging, Rotation
 from ftworker.model.parts import Parts
 
-# Sums a tensor over a stage's ranks.
+# Sums a tensor over a stage's ranks, in place.
 Reduce = Callable[[Tensor], Tensor]
 
 

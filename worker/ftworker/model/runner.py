@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ftcluster.spec import blocks_for
 from ftcluster.steps import Activations, Pick, Row
+from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
@@ -16,6 +17,7 @@ from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
 from ftworker.model.layer import Reduce
+from ftworker.model.replay import Replay
 from ftworker.model.sampler import Sampler, Target
 from ftworker.model.transfers import OnHost, Transfers
 
@@ -65,6 +67,7 @@ class Runner:
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
         self._graphs: list[Graph] = []
+        self._replay: Replay | None = None
         # The warm-up makes no collectives, so a rank that fails in it leaves no other waiting.
         self._ranks: Ranks = Alone()
         if gpu:
@@ -72,6 +75,8 @@ class Runner:
         else:
             self.blocks = blocks
             self._allocate(blocks)
+        if isinstance(decoder.ops, CpuOps):
+            self._replay = Replay(decoder.ops, decoder, self._caches, blocks_for(max_context))
         self._ranks = ranks
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
@@ -101,8 +106,11 @@ class Runner:
     def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
         tokens = sum(len(row.tokens) for row in rows)
         graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
+        replay = self._replay if tokens == 1 else None
         if graph:
             batch = graph.load(rows)
+        elif replay:
+            batch = replay.load(index_rows(self._spec, rows))
         else:
             batch = Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
 
@@ -116,6 +124,8 @@ class Runner:
 
         if graph:
             return graph.replay(x, self._ranks.reduce)
+        if replay:
+            return replay.run(x, self._ranks.reduce, self._progressed)
         return self._layers(x, batch, self._ranks.reduce)
 
     def _layers(self, x: Tensor, batch: Batch, reduce: Reduce) -> Tensor:
