@@ -25,6 +25,7 @@ class Replay:
         self._ops, self._decoder, self._caches = ops, decoder, caches
         self._table_width = table_width
         self._calls: list[Callable[[], object]] = []
+        self._x = torch.empty(1, decoder.spec.hidden_size)
 
     def load(self, indices: Indices) -> Batch:
         """What earlier steps left beyond the row's blocks is never read."""
@@ -37,12 +38,11 @@ class Replay:
         return self._batch
 
     def run(self, x: Tensor, reduce: Reduce, progressed: Callable[[], None]) -> Tensor:
+        self._x.copy_(x)
         if self._calls:
-            self._x.copy_(x)
             for call in self._calls:
                 call()
         else:
-            self._x = x.clone()
             with self._ops.recording() as tape:
                 self._result = self._decoder.forward(
                     self._x, self._batch, self._caches, tape.of(reduce), tape.of(progressed)
