@@ -1,9 +1,12 @@
 import os
+import signal
 
 import pytest
 
 # The references are small, and torch's spinning threads would take the daemons' cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

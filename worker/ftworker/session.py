@@ -53,6 +53,7 @@ class Session:
     def run(self, membership: MembershipStub, hello: wire.Hello) -> None:
         """Obey the coordinator until the stream ends."""
         self.send(wire.WorkerMessage(hello=hello))
+        self._report()  # or a returning worker's counters would read as zero for a moment
         orders = membership.Join(iter(self._outbox.get, None), metadata=bearer(self.dialer.token))
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         try:
@@ -130,21 +131,24 @@ class Session:
         except Exception as error:
             self.fail(error)
 
+    def _report(self) -> None:
+        executor, seat = self._executor, self._executor.seat
+        stage = seat.stage if seat else None
+        heartbeat = wire.Heartbeat(
+            live_sequences=len(stage.live) if stage else 0,
+            weight_bytes_received=self._weights.bytes_received,
+            load_progress=executor.load_progress,
+            **asdict(executor.counters),
+        )
+        self.send(wire.WorkerMessage(heartbeat=heartbeat))
+
     def _beat(self) -> None:
         """Report, and watch the compute thread. Beats are the clock, so a pause is no stall."""
         executor, period_s = self._executor, min(_LONGEST_BEAT_S, self.dialer.timeout_s / 4)
         progress, stalled_s = -1, 0.0
         while not self._ended.wait(period_s):
+            self._report()
             seat = executor.seat
-            stage = seat.stage if seat else None
-            heartbeat = wire.Heartbeat(
-                live_sequences=len(stage.live) if stage else 0,
-                weight_bytes_received=self._weights.bytes_received,
-                load_progress=executor.load_progress,
-                **asdict(executor.counters),
-            )
-            self.send(wire.WorkerMessage(heartbeat=heartbeat))
-
             waiting_for_others = seat and seat.group and seat.group.waiting
             still = executor.computing and executor.progress == progress and not waiting_for_others
             progress, stalled_s = executor.progress, stalled_s + period_s if still else 0.0
