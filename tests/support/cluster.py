@@ -208,6 +208,12 @@ class Cluster:
             )
         )
 
+    def counters(self):
+        """A clean cluster's status, with final counters. They may lag by a second."""
+        self.wait_clean()
+        time.sleep(1)
+        return self.status()
+
     def generate(self, prompt, **fields):
         """The first Output of a whole `request(prompt, **fields)`."""
         message = request(prompt, **fields)
