@@ -48,7 +48,7 @@ def test_figures_follow_from_when_the_tokens_arrived():
 
 
 def test_bench_does_the_work_that_it_counts(cluster):
-    before = cluster.wait_clean()
+    before = cluster.counters()
     sizes = ["--clients=3", "--requests=2", "--prompt-tokens=40", "--new-tokens=5"]
     result = bench(cluster, "--json", *sizes)
     assert result.returncode == 0, result.stderr
@@ -57,7 +57,7 @@ def test_bench_does_the_work_that_it_counts(cluster):
     assert figures["tokens_per_s"] * figures["seconds"] == pytest.approx(6 * 45)
     # A request's last token is never fed back, and no prompt may come from the prefix cache.
     expected = 6 * 44 + load.WARM_UP.prompt_tokens + load.WARM_UP.new_tokens - 1
-    for earlier, later in zip(before.workers, cluster.wait_clean().workers, strict=True):
+    for earlier, later in zip(before.workers, cluster.counters().workers, strict=True):
         assert later.tokens_computed - earlier.tokens_computed == expected
     assert [stage["worker"] for stage in figures["stages"]] == [w.name for w in cluster.stages()]
 

@@ -17,6 +17,7 @@ from tests.support.streams import LiveStreams, together, varied_requests
 CONFIGS = Path(__file__).parents[2] / "cluster_configs"
 
 
+@pytest.mark.slow
 @in_own_network
 def test_the_readmes_recipe_for_several_hosts(tmp_path, tiny_llama):
     secret = {"FT_CLUSTER_TOKEN": "a-secret"}

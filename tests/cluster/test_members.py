@@ -63,6 +63,7 @@ def test_with_its_only_worker_gone_a_cluster_is_unhealthy_waits_and_then_says_wh
         assert "0 of 1 are here; lost only" in details
 
 
+@pytest.mark.slow
 def test_sigterm_lets_running_requests_finish_on_either_daemon(tmp_path, tiny_llama):
     with Cluster(tmp_path, tiny_llama, stages=1, wait=False) as cluster:
         for daemon in ("worker", "coordinator"):
@@ -79,6 +80,7 @@ def test_sigterm_lets_running_requests_finish_on_either_daemon(tmp_path, tiny_ll
             assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_worker_can_be_drained_as_soon_as_its_successor_has_joined(tmp_path, tiny_llama):
     with Cluster(tmp_path, tiny_llama, workers=1, stages="auto") as cluster:
         cluster.start_worker("successor")
@@ -87,6 +89,7 @@ def test_a_worker_can_be_drained_as_soon_as_its_successor_has_joined(tmp_path, t
         assert [worker.name for worker in cluster.wait_ready().workers] == ["successor"]
 
 
+@pytest.mark.slow
 def test_workers_rejoin_a_restarted_coordinator_without_reloading(tmp_path, tiny_llama):
     with Cluster(tmp_path, tiny_llama, stages=2, wait=False) as cluster:
         faults = [Faults(cluster, name) for name in "ab"]
@@ -101,6 +104,7 @@ def test_workers_rejoin_a_restarted_coordinator_without_reloading(tmp_path, tiny
             assert together(cluster, REQUESTS) == expected
 
 
+@pytest.mark.slow
 def test_the_coordinator_restarts_its_local_workers_and_they_never_outlive_it(tmp_path, tiny_llama):
     with Cluster(tmp_path, tiny_llama, local_workers=2) as cluster:
         assert len(cluster.stages()) == 2

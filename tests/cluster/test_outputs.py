@@ -28,7 +28,7 @@ def test_float32_gives_the_greedy_tokens_of_transformers(cluster, model):
         assert [t.logprob for t in output.logprobs] == pytest.approx(expected_logprobs, abs=1e-3)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_split_batch_cache_and_speculation_change_no_bit(cluster, dtype):
     requests = varied_requests(count=4, new_tokens=12, vocabulary=40_000)
     requests.append({"prompt": STORY * 9, "max_new_tokens": 24})  # chunked, and easily guessed
@@ -43,14 +43,15 @@ def test_split_batch_cache_and_speculation_change_no_bit(cluster, dtype):
         assert alone(cluster, requests) == expected
 
 
+@pytest.mark.slow
 def test_a_full_cache_makes_requests_queue_and_yield_but_changes_no_output(cluster, tiny_llama):
     requests = varied_requests(new_tokens=100)
     cluster.restart_coordinator(model=tiny_llama, stages=3, prefix_cache=False, speculation=False)
     expected = together(cluster, requests)
-    before = cluster.wait_clean().workers[0]
+    before = cluster.counters().workers[0]
     cluster.restart_coordinator(kv_cache_tokens=320)
     assert together(cluster, requests) == expected
-    after = cluster.wait_clean().workers[0]
+    after = cluster.counters().workers[0]
     assert after.stops_received - before.stops_received > len(requests), "nothing was preempted"
 
 

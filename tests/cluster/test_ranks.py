@@ -51,7 +51,7 @@ def test_it_matches_transformers(cluster, tmp_path, family):
 
 def test_stops_and_cancels_under_load_hang_no_rank_and_the_ranks_agree(cluster):
     expected = together(cluster, REQUESTS)
-    before = cluster.wait_clean().workers
+    before = cluster.counters().workers
     slow_down(cluster)
     streams = [cluster.stream(**request) for request in REQUESTS]
     ending = {"end_ids": range(0, 500, 4)}

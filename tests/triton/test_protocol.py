@@ -174,7 +174,7 @@ def test_the_presence_penalty_comes_after_the_temperature(stub, model, temperatu
 def test_end_id_stops_every_stage_and_pads_the_row(cluster, stub, greedy):
     count = max(greedy.index(token) for token in greedy[:6]) + 1
     end_id, prompt = greedy[count - 1], len(PROMPT)
-    before = cluster.wait_clean()
+    before = cluster.counters()
 
     request = message(ids(length=900, end_id=tensor("UINT32", end_id)))
     steps = [arrays(r.infer_response) for r in stub.ModelStreamInfer(iter([request]))]
@@ -406,7 +406,7 @@ def test_a_bad_request_on_a_stream_ends_only_itself(stub, greedy):
 @pytest.mark.parametrize("half_closed", [False, True])
 def test_cancelling_a_stream_stops_its_work(cluster, stub, half_closed):
     longest = CONTEXT - len(PROMPT)
-    before = cluster.wait_clean().tokens_generated
+    before = cluster.counters().tokens_generated
     requests = queue.SimpleQueue()
     requests.put(message(ids(length=longest, min_length=tensor("UINT32", longest))))
     if half_closed:
