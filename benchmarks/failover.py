@@ -10,7 +10,6 @@ import argparse
 import itertools
 import random
 import statistics
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -86,7 +85,7 @@ def mixed_request(rng: random.Random) -> Asked:
 
 def soak(ours: Ours, options: argparse.Namespace) -> None:
     """Only the last stage is killed, so the first shows whether a worker's memory stays flat."""
-    rng, answered = random.Random(0), threading.Semaphore(0)
+    rng = random.Random(0)
     pool = [mixed_request(rng) for _ in range(200)]
     watched = {"coordinator": ours.processes()[0], "first stage": stage_processes(ours)[0]}
 
@@ -97,23 +96,20 @@ def soak(ours: Ours, options: argparse.Namespace) -> None:
         return {(next(places[token[0]]), *token) for token in heard}
 
     def holds(index: int, limit: int | None) -> bool:
-        try:
-            heard = answer(pool[index], limit)
-        finally:
-            answered.release()
+        heard = answer(pool[index], limit)
         return heard <= expected[index] if limit else heard == expected[index]
 
     with ThreadPoolExecutor(32) as clients:
         expected, began = list(clients.map(answer, pool)), time.perf_counter()
         limits = rng.choices([None, 2], [4, 1], k=options.requests)
-        verdicts = clients.map(holds, rng.choices(range(len(pool)), k=len(limits)), limits)
-        memory = []
-        for _ in range(options.kills):
-            for _ in range(options.requests // (options.kills + 1)):
-                answered.acquire()
+        memory, wrong = [], 0
+        for wave in range(options.kills):
+            victim, share = stage_processes(ours)[1], limits[wave :: options.kills]
+            verdicts = clients.map(holds, rng.choices(range(len(pool)), k=len(share)), share)
+            early = list(itertools.islice(verdicts, len(share) // 3))
+            victim.kill()
+            wrong += [*early, *verdicts].count(False)
             memory.append([process.memory_info().rss / 1e6 for process in watched.values()])
-            stage_processes(ours)[1].kill()
-        wrong = list(verdicts).count(False)
 
     print(
         f"{options.requests} requests, {limits.count(2)} of them cancelled, and "
