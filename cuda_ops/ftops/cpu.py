@@ -99,22 +99,21 @@ class CpuOps(Ops):
     ) -> Matrix:
         rows, inputs = weight.shape
         outputs = rows // 2 if gated else rows
-        columns, depth = self._library.packed_shape(outputs, inputs, gated)
-        data = self._allocate((columns, depth), torch.int8 if int8 else dtype, huge=True)
-        scales = torch.empty(columns + 2 * depth) if int8 else None
         if weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
-        self._kernels["pack"](weight.contiguous(), gated, scales, data)
+        data = self._kernels["pack"](weight.contiguous(), gated, torch.int8 if int8 else dtype)
         bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return Matrix(data, outputs, inputs, dtype, gated, bias, scales)
+        return Matrix(torch.from_dlpack(data), outputs, inputs, dtype, gated, bias)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
         # In small pages, so that the cache takes up only as much memory as has been used.
-        return self._allocate((blocks, 2, kv_heads, BLOCK_TOKENS * head_size), dtype, huge=False)
+        shape = blocks, 2, kv_heads, BLOCK_TOKENS * head_size
+        memory = self._library.allocate(math.prod(shape) * dtype.itemsize, False)
+        return torch.from_dlpack(memory).view(dtype).view(shape)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         out = torch.empty(ids.shape[0], table.inputs)
-        self._kernels["embed"](table.data, table.scales, table.outputs, table.inputs, ids, out)
+        self._kernels["embed"](table.data, ids, out)
         return out
 
     def norm(
@@ -134,8 +133,9 @@ class CpuOps(Ops):
         residual_scale: float = 1.0,
     ) -> Tensor:
         out = torch.empty(x.shape[0], matrix.outputs, dtype=dtype)
-        packed = matrix.data, matrix.scales, matrix.outputs, matrix.inputs, matrix.gated
-        self._kernels["linear"](x, *packed, matrix.bias, activation, residual, residual_scale, out)
+        self._kernels["linear"](
+            x, matrix.data, matrix.bias, activation, residual, residual_scale, out
+        )
         return out
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -196,7 +196,3 @@ class CpuOps(Ops):
         out = torch.empty(scores.shape[0], dtype=torch.int32)
         self._kernels["sample"](scores, *draws, out)
         return out
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, huge: bool) -> Tensor:
-        memory = self._library.allocate(math.prod(shape) * dtype.itemsize, huge)
-        return torch.from_dlpack(memory).view(dtype).view(shape)

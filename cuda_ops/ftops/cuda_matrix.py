@@ -28,6 +28,7 @@ class CudaMatrix(Matrix):
     that has one is standardised along its channels first, which costs a few launches for each use.
     """
 
+    scales: Tensor | None = None  # if data is int8
     channels: Channels | None = None
 
 

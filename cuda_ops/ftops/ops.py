@@ -22,10 +22,9 @@ class Matrix:
     data: Tensor
     outputs: int  # columns of the result: half of the packed rows if gated
     inputs: int
-    dtype: torch.dtype  # the model's, even if data is int8
+    dtype: torch.dtype  # the model's, however data holds it
     gated: bool = False
     bias: Tensor | None = None
-    scales: Tensor | None = None  # if data is int8
 
 
 class Norm(NamedTuple):

@@ -13,17 +13,17 @@ _SECONDS = 0.04  # for each of the two figures
 
 
 class Speed(NamedTuple):
-    bytes_per_s: float  # of weights, when a step has one token
+    bytes_per_s: float  # of weights at their full width, when a step has one token
     flops_per_s: float  # when a step has many
 
 
-def measure(ops: Ops, dtype: torch.dtype, int8: bool = False) -> Speed:
+def measure(ops: Ops, dtype: torch.dtype) -> Speed:
     # Together the matrices outgrow most devices' caches, and one is enough to fill a GPU.
     outputs, count = (1024, 16) if ops.device.type == "cpu" else (16384, 4)
     weight = torch.rand(_INPUTS).to(dtype).expand(outputs, _INPUTS).contiguous()
-    matrices = [ops.pack(weight, None, dtype, int8=int8) for _ in range(count)]
+    matrices = [ops.pack(weight, None, dtype) for _ in range(count)]
     return Speed(
-        bytes_per_s=matrices[0].data.nbytes / _seconds_each(ops, matrices, 1),
+        bytes_per_s=weight.nbytes / _seconds_each(ops, matrices, 1),
         flops_per_s=2
         * _PROMPT_TOKENS
         * weight.numel()

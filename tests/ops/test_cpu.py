@@ -1,5 +1,7 @@
 """The CPU kernels agree with the reference, and their bits depend on neither batch nor threads."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -73,12 +75,49 @@ def test_int8_bears_the_outlier_channels_of_real_models(ops):
     matrix = ops.pack(weight, None, torch.bfloat16, int8=True)
     error = ops.linear(x, matrix, torch.float32) - exact
     assert error.std() < 0.02 * exact.std(1).mean()
-    assert matrix.data.nbytes + matrix.scales.nbytes < 0.53 * 2 * weight.numel()
+    assert matrix.data.nbytes < 0.53 * 2 * weight.numel()
+
+
+def awkward_weights(given, kind):
+    weight = (given.host(150, 1100) / 30).bfloat16()
+    if kind == "pruned":
+        weight[:, ::2] = 0
+    if kind == "outliers":
+        weight.view(-1)[::997] *= torch.logspace(-25, 25, 166).bfloat16()
+    if kind == "every exponent":
+        weight *= 2.0 ** (given.integers(200, 150, 1100) - 100)
+    if kind in ("tiny", "huge"):
+        weight = (weight.sign() + weight) * 2.0 ** (-120 if kind == "tiny" else 126)
+    return weight
+
+
+@pytest.mark.parametrize("kind", ["normal", "pruned", "outliers", "every exponent", "tiny", "huge"])
+def test_bfloat16_weights_keep_every_bit_however_they_are_spread(ops, kind):
+    given = Inputs(ops, torch.bfloat16)
+    weight = awkward_weights(given, kind)
+    matrix = ops.pack(weight, None, torch.bfloat16)
+    assert torch.equal(ops.embed(matrix, given.indices(range(150))), weight.float())
+    for size in (1, 11, 200):  # one tile decodes, two do, and one does for many
+        picked = [ops.linear(x, matrix, torch.float32) for x in torch.eye(1100).split(size)]
+        assert torch.equal(torch.cat(picked).T, weight.float())
+
+
+def test_bfloat16_weights_take_twelve_bits_with_avx512_and_never_much_over_sixteen(ops):
+    given = Inputs(ops, torch.bfloat16)
+    weight = (given.host(512, 1024) / 30).bfloat16()
+    scattered = weight * 2.0 ** (given.integers(200, 512, 1024) - 100)
+
+    def bits(weight):
+        return 8 * ops.pack(weight, None, torch.bfloat16).data.nbytes / weight.numel()
+
+    assert bits(weight) < (12.15 if ops.name == "avx512" else 16.01)
+    assert bits(scattered) < 16.02
 
 
 def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
     given = Inputs(ops, torch.float32)
     matrix = ops.pack(given.host(10, 8), None, torch.float32)
+    copied = replace(matrix, data=matrix.data.clone())
     sequences = Sequences(given, [3], kv_heads=1, head_size=8)
     cache, paging, query = sequences.cache, sequences.paging([(0, 3)]), given.floats(3, 1, 8)
 
@@ -87,6 +126,7 @@ def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
 
     for complaint, call in {
         "ids holds 10": lambda: ops.embed(matrix, given.indices([10])),
+        "the very tensor": lambda: ops.embed(copied, given.indices([0])),
         "x must have shape": lambda: ops.linear(given.floats(2, 9), matrix, torch.float32),
         "x must be contiguous": lambda: ops.linear(given.floats(8, 2).T, matrix, torch.float32),
         "slots holds -1": lambda: ops.rotate_and_store(

@@ -74,11 +74,11 @@ inline Rows FloatRows(Tensor tensor, const char* name) {
   return {Floats(tensor, name, {count, width}), count, width};
 }
 
-inline Dtype FloatDtype(Tensor tensor, const char* name) {
-  if (tensor.dtype() == DLDataType{kDLFloat, 32, 1}) return Dtype::kFloat32;
-  if (tensor.dtype() == DLDataType{kDLFloat, 16, 1}) return Dtype::kFloat16;
-  REQUIRE((tensor.dtype() == DLDataType{kDLBfloat, 16, 1}))
-      << name << " must be float32, bfloat16 or float16, not " << tensor.dtype();
+inline Dtype FloatDtype(DLDataType dtype, const char* name) {
+  if (dtype == DLDataType{kDLFloat, 32, 1}) return Dtype::kFloat32;
+  if (dtype == DLDataType{kDLFloat, 16, 1}) return Dtype::kFloat16;
+  REQUIRE((dtype == DLDataType{kDLBfloat, 16, 1}))
+      << name << " must be float32, bfloat16 or float16, not " << dtype;
   return Dtype::kBfloat16;
 }
 

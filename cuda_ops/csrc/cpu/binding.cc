@@ -1,5 +1,5 @@
-// The library's entry points, which ftops/cpu.py calls. Each op checks its arguments and then
-// fills the last one.
+// The library's entry points, which ftops/cpu.py calls. Each op checks its arguments, and all
+// but `pack` then fill the last one.
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
@@ -13,16 +13,33 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
-Matrix ToMatrix(Tensor data, const OptionalTensor& scales, int64_t outputs, int64_t inputs,
-                bool gated) {
-  REQUIRE(outputs > 0 && inputs > 0) << "a matrix must not be empty";
-  Matrix matrix{outputs, inputs, gated};
-  const int64_t columns = matrix.columns(), depth = matrix.depth();
-  matrix.scales = OptionalFloats(scales, "scales", {columns + 2 * depth});
-  matrix.dtype = matrix.scales ? Dtype::kQuantised : FloatDtype(data, "matrix");
-  matrix.data = Bytes(data, "matrix", {columns, depth},
-                      matrix.scales ? DLDataType{kDLInt, 8, 1} : data.dtype());
-  return matrix;
+// Bytes that come straight from the system, and go straight back when the tensor is freed.
+ffi::Tensor Allocate(int64_t bytes, bool huge) {
+  struct Pages {
+    void* data;
+    size_t bytes;
+
+    void AllocData(DLTensor* tensor) { tensor->data = data; }
+    void FreeData(DLTensor*) { Unmap(data, bytes); }
+  };
+  const size_t mapped = std::max<int64_t>(bytes, 1);
+  void* data = huge ? MapHugePages(mapped) : MapSmallPages(mapped);
+  if (!data) TVM_FFI_THROW(MemoryError) << "there is no room for " << bytes << " bytes";
+  return ffi::Tensor::FromNDAlloc(Pages{data, mapped}, ffi::Shape{bytes}, {kDLUInt, 8, 1},
+                                  {kDLCPU, 0});
+}
+
+// A packed matrix is one tensor of bytes: its Matrix, its tables and its panels.
+constexpr int64_t kLineBytes = 64;
+static_assert(sizeof(Matrix) <= kLineBytes);
+
+const Matrix& ToMatrix(Tensor packed) {
+  const auto* bytes =
+      static_cast<char*>(Bytes(packed, "matrix", {packed.numel()}, {kDLUInt, 8, 1}));
+  const auto* matrix = reinterpret_cast<const Matrix*>(bytes);
+  REQUIRE(packed.numel() > kLineBytes && matrix->tables == bytes + kLineBytes)
+      << "matrix must be the very tensor that pack returned";
+  return *matrix;
 }
 
 Cache ToCache(Tensor cache) {
@@ -30,7 +47,7 @@ Cache ToCache(Tensor cache) {
   REQUIRE(kv_heads > 0 && head_size > 0 && head_size % 2 == 0)
       << "the cache must have heads of an even size";
   void* data = Bytes(cache, "cache", {cache.size(0), 2, kv_heads, kBlockTokens * head_size});
-  return {FloatDtype(cache, "cache"), data, kv_heads, head_size};
+  return {FloatDtype(cache.dtype(), "cache"), data, kv_heads, head_size};
 }
 
 Activation ToActivation(const ffi::Optional<ffi::String>& name) {
@@ -42,18 +59,31 @@ Activation ToActivation(const ffi::Optional<ffi::String>& name) {
   return Activation::kRelu;
 }
 
-void PackOp(Pool& pool, Tensor weight, bool gated, OptionalTensor scales, Tensor data) {
+ffi::Tensor PackOp(Pool& pool, Tensor weight, bool gated, DLDataType as) {
   const int64_t parts = gated ? 2 : 1, outputs = Size(weight, "weight", 0, 2) / parts;
   const int64_t inputs = weight.size(1);
-  Pack(pool, Bytes(weight, "weight", {parts * outputs, inputs}), FloatDtype(weight, "weight"),
-       ToMatrix(data, scales, outputs, inputs, gated));
+  REQUIRE(outputs > 0 && inputs > 0) << "a matrix must not be empty";
+  const void* source = Bytes(weight, "weight", {parts * outputs, inputs});
+  const Dtype source_dtype = FloatDtype(weight.dtype(), "weight");
+  const bool quantised = as == DLDataType{kDLInt, 8, 1};
+  Matrix matrix{outputs, inputs, gated, quantised ? Dtype::kQuantised : FloatDtype(as, "dtype")};
+
+  std::vector<char> tables(RoundUp(matrix.table_bytes(), kLineBytes));
+  matrix.tables = tables.data();
+  Survey(pool, source, source_dtype, matrix);
+  const ffi::Tensor packed = Allocate(kLineBytes + tables.size() + matrix.panel_bytes(), true);
+  char* bytes = static_cast<char*>(packed.data_ptr());
+  matrix.tables = bytes + kLineBytes;
+  matrix.panels = std::ranges::copy(tables, bytes + kLineBytes).out;
+  Pack(pool, source, source_dtype, *new (bytes) Matrix(matrix));
+  return packed;
 }
 
-void EmbedOp(Pool& pool, Tensor data, OptionalTensor scales, int64_t rows, int64_t inputs,
-             Tensor ids, Tensor out) {
+void EmbedOp(Pool& pool, Tensor packed, Tensor ids, Tensor out) {
+  const Matrix& table = ToMatrix(packed);
   const int64_t tokens = ids.numel();
-  Embed(pool, ToMatrix(data, scales, rows, inputs, false), Indices(ids, "ids", {tokens}, rows),
-        tokens, Floats(out, "out", {tokens, inputs}));
+  Embed(pool, table, Indices(ids, "ids", {tokens}, table.outputs), tokens,
+        Floats(out, "out", {tokens, table.inputs}));
 }
 
 void NormOp(Pool& pool, Tensor x, Tensor weight, OptionalTensor bias, double eps, bool rms,
@@ -65,16 +95,16 @@ void NormOp(Pool& pool, Tensor x, Tensor weight, OptionalTensor bias, double eps
             Floats(out, "out", {rows.count, rows.width}));
 }
 
-void LinearOp(Pool& pool, Tensor x, Tensor data, OptionalTensor scales, int64_t outputs,
-              int64_t inputs, bool gated, OptionalTensor bias,
+void LinearOp(Pool& pool, Tensor x, Tensor packed, OptionalTensor bias,
               ffi::Optional<ffi::String> activation, OptionalTensor residual, double residual_scale,
               Tensor out) {
-  const int64_t tokens = Size(x, "x", 0, 2);
-  const Epilogue epilogue{
-      OptionalFloats(bias, "bias", {gated ? 2 * outputs : outputs}), ToActivation(activation),
-      OptionalFloats(residual, "residual", {tokens, outputs}), float(residual_scale)};
-  Linear(pool, {Floats(x, "x", {tokens, inputs}), tokens, inputs},
-         ToMatrix(data, scales, outputs, inputs, gated), epilogue,
+  const Matrix& matrix = ToMatrix(packed);
+  const int64_t tokens = Size(x, "x", 0, 2), outputs = matrix.outputs, inputs = matrix.inputs;
+  const Epilogue epilogue{OptionalFloats(bias, "bias", {matrix.gated ? 2 * outputs : outputs}),
+                          ToActivation(activation),
+                          OptionalFloats(residual, "residual", {tokens, outputs}),
+                          float(residual_scale)};
+  Linear(pool, {Floats(x, "x", {tokens, inputs}), tokens, inputs}, matrix, epilogue,
          Floats(out, "out", {tokens, outputs}));
 }
 
@@ -162,35 +192,14 @@ void SampleOp(Pool& pool, Tensor scores, Tensor temperature, Tensor top_k, Tenso
 ffi::Map<ffi::String, ffi::Function> Start(int threads, ffi::Array<int> cores) {
   REQUIRE(threads > 0) << "threads must be at least 1, not " << threads;
   const auto pool = std::make_shared<Pool>(threads, std::vector<int>(cores.begin(), cores.end()));
-  const auto bind = [&]<class... Args>(void (*op)(Pool&, Args...)) {
-    return ffi::Function::FromTyped([pool, op](Args... args) { op(*pool, args...); });
+  const auto bind = [&]<class Result, class... Args>(Result (*op)(Pool&, Args...)) {
+    return ffi::Function::FromTyped([pool, op](Args... args) { return op(*pool, args...); });
   };
   return {{"pack", bind(PackOp)},     {"embed", bind(EmbedOp)},
           {"norm", bind(NormOp)},     {"linear", bind(LinearOp)},
           {"angles", bind(AnglesOp)}, {"rotate_and_store", bind(RotateAndStoreOp)},
           {"attend", bind(AttendOp)}, {"log_sum_exp", bind(LogSumExpOp)},
           {"top_k", bind(TopKOp)},    {"sample", bind(SampleOp)}};
-}
-
-ffi::Array<int64_t> PackedShape(int64_t outputs, int64_t inputs, bool gated) {
-  const Matrix matrix{outputs, inputs, gated};
-  return {matrix.columns(), matrix.depth()};
-}
-
-// Bytes that come straight from the system, and go straight back when the tensor is freed.
-ffi::Tensor Allocate(int64_t bytes, bool huge) {
-  struct Pages {
-    void* data;
-    size_t bytes;
-
-    void AllocData(DLTensor* tensor) { tensor->data = data; }
-    void FreeData(DLTensor*) { Unmap(data, bytes); }
-  };
-  const size_t mapped = std::max<int64_t>(bytes, 1);
-  void* data = huge ? MapHugePages(mapped) : MapSmallPages(mapped);
-  if (!data) TVM_FFI_THROW(MemoryError) << "there is no room for " << bytes << " bytes";
-  return ffi::Tensor::FromNDAlloc(Pages{data, mapped}, ffi::Shape{bytes}, {kDLUInt, 8, 1},
-                                  {kDLCPU, 0});
 }
 
 // Those that this CPU can run, best first. CMakeLists.txt has the matching compiler flags.
@@ -210,7 +219,6 @@ ffi::Array<ffi::String> InstructionSets() {
 }  // namespace
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(start, Start)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(packed_shape, PackedShape)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, Allocate)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, InstructionSets)
 

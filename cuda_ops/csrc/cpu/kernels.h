@@ -16,11 +16,11 @@ struct Matrix {
   int64_t outputs, inputs;
   bool gated;
   Dtype dtype;
-  void* data;     // columns() * depth() values
-  float* scales;  // columns() + 2 * depth() values, if quantised
+  void* tables;  // the scales of a quantised matrix, or the index of a coded one
+  void* panels;
 
-  int64_t columns() const;
-  int64_t depth() const;
+  int64_t table_bytes() const;
+  int64_t panel_bytes() const;  // which may depend on the tables
 };
 
 struct Epilogue {
@@ -70,6 +70,8 @@ struct Rows {
   const float* operator[](int64_t row) const { return data + row * width; }
 };
 
+// Survey fills the tables, which start as zeros. Then Pack can fill the panels.
+void Survey(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& matrix);
 void Pack(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& matrix);
 void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out);
 void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out);

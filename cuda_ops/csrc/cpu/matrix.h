@@ -3,7 +3,7 @@
 // Each row of W [outputs, inputs] becomes a column. The columns are cut into panels as wide as a
 // tile, and a panel is [depth / kDepth][kTileColumns][kDepth], so a tile reads memory in order.
 // In a gated matrix, kLanes columns of the gate alternate with the kLanes that they multiply.
-// Both axes are padded with zeros.
+// Both axes are padded with zeros. A bfloat16 panel may then be shortened as coding.h describes.
 //
 // A quantised matrix stands for
 //
@@ -15,6 +15,7 @@
 // product, while it spreads an outlier of either side over 64 values.
 #pragma once
 
+#include "coding.h"
 #include "kernels.h"
 #include "tile.h"
 
@@ -22,17 +23,116 @@ namespace ftops {
 
 inline constexpr int kMixWidth = 64;  // the depth is a multiple of this
 
+inline int64_t Depth(const Matrix& matrix) { return RoundUp(matrix.inputs, kMixWidth); }
+
+inline int64_t CountPanels(const Matrix& matrix) {
+  return CeilDiv(matrix.gated ? 2 * RoundUp(matrix.outputs, kLanes) : matrix.outputs, kTileColumns);
+}
+
 template <class Stored>
 inline constexpr bool kIsQuantised = std::is_same_v<Stored, Quantised>;
 
+// Where bfloat16 has to be widened too, decoding it costs more than the bytes that it saves.
 template <class Stored>
-Stored* Panel(const Matrix& matrix, int64_t panel) {
-  return static_cast<Stored*>(matrix.data) + panel * matrix.depth() * kTileColumns;
+inline constexpr bool kIsCoded = std::is_same_v<typename Product<Stored>::Input, Bfloat16>;
+
+inline bool IsCoded(const Matrix& matrix) {
+  return kIsCoded<Bfloat16> && matrix.dtype == Dtype::kBfloat16;
+}
+
+// A panel is read in units, each of which covers this many inputs.
+template <class Stored>
+inline constexpr int kUnitDepth = kUnitVecs * sizeof(Vec) / (kTileColumns * sizeof(Stored));
+
+// The index of a coded matrix holds its base. Then each panel has the number of plain units before
+// it, and a bit for each of its own units that is plain. Last comes the number in all.
+class Index {
+ public:
+  explicit Index(const Matrix& matrix)
+      : units(Depth(matrix) / kUnitDepth<Bfloat16>),
+        values_(static_cast<int64_t*>(matrix.tables)),
+        stride_(1 + CeilDiv(units, 64)) {}
+
+  int64_t Size(int64_t panels) const { return panels * stride_ + 2; }
+  int64_t& base() const { return values_[0]; }
+  int64_t& Before(int64_t panel) const { return values_[1 + panel * stride_]; }
+  uint64_t* Plain(int64_t panel) const { return reinterpret_cast<uint64_t*>(&Before(panel) + 1); }
+
+  const int64_t units;  // of a panel
+
+ private:
+  int64_t* values_;
+  int64_t stride_;
+};
+
+// Every unit takes the same room, because an uneven stride throws the hardware's prefetcher off.
+// The last vectors of a coded matrix's plain units thus lie apart, after the last panel.
+template <class Stored>
+int64_t PanelVecs(const Matrix& matrix) {
+  return Depth(matrix) / kUnitDepth<Stored> * (kIsCoded<Stored> ? kCodedVecs : kUnitVecs);
+}
+
+template <class Stored>
+Words* Panel(const Matrix& matrix, int64_t panel) {
+  return static_cast<Words*>(matrix.panels) + panel * PanelVecs<Stored>(matrix);
+}
+
+inline Words* Overflow(const Matrix& matrix, int64_t panel) {
+  return Panel<Bfloat16>(matrix, CountPanels(matrix)) + Index(matrix).Before(panel);
+}
+
+// Both readers go down a panel, and each call of Next gives f the address of one more unit.
+
+template <class Stored>
+struct PlainReader {
+  template <class F>
+  void Next(F f) {
+    f(reinterpret_cast<const Stored*>(at));
+    at += kUnitVecs;
+  }
+
+  const Words* at;
+};
+
+struct CodedReader {
+  template <class F>
+  void Next(F f) {
+    Words values[kUnitVecs];
+    if (plain[unit / 64] >> unit % 64 & 1) [[unlikely]] {
+      Unroll<kCodedVecs>([&](int v) { values[v] = at[v]; });
+      values[kCodedVecs] = *overflow++;
+      Prefetch(overflow + 2);
+    } else {
+      Decode(at, base, values);
+    }
+    at += kCodedVecs;
+    ++unit;
+    f(reinterpret_cast<const Bfloat16*>(values));
+  }
+
+  const Words *at, *overflow;
+  const uint64_t* plain;
+  uint16_t base;
+  uint64_t unit = 0;
+};
+
+template <class Stored>
+auto Read(const Matrix& matrix, int64_t panel) {
+  const Words* start = Panel<Stored>(matrix, panel);
+  if constexpr (kIsCoded<Stored>) {
+    const Index index(matrix);
+    Prefetch(index.Plain(panel + 2));
+    return CodedReader{start, Overflow(matrix, panel), index.Plain(panel), uint16_t(index.base())};
+  } else {
+    return PlainReader<Stored>{start};
+  }
 }
 
 struct Scales {
   explicit Scales(const Matrix& matrix)
-      : mean(matrix.scales), spread(mean + matrix.depth()), column(spread + matrix.depth()) {}
+      : mean(static_cast<float*>(matrix.tables)),
+        spread(mean + Depth(matrix)),
+        column(spread + Depth(matrix)) {}
 
   float *mean, *spread, *column;
 };

@@ -22,6 +22,8 @@ class Pool {
   Pool(int threads, std::vector<int> cores);
   ~Pool();
 
+  int64_t threads() const { return shares_.size(); }
+
   // Calls f(0) to f(tasks - 1), in any order and on any thread. f must not throw.
   template <class F>
   void Run(int64_t tasks, const F& f) {
