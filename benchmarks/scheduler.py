@@ -25,7 +25,7 @@ rng = random.Random(0)
 
 def engine_of(stages: int) -> Engine:
     engine = Engine(Policy(256, 10**6, prefix_cache=True, speculation=True), CONTEXT)
-    engine.start(Pipeline(1, stages, blocks=1 << 15, max_context=CONTEXT, step_tokens=512))
+    engine.start(Pipeline(1, stages, 1 << 15, CONTEXT, step_tokens=512, overhead_tokens=64))
     return engine
 
 

@@ -1,6 +1,7 @@
 """The coordinator's life: open the ports, open the checkpoint, serve, and finish cleanly."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -81,6 +82,7 @@ class Daemon:
 
         checkpoint = await asyncio.to_thread(open_checkpoint, self._config, report)
         service.cluster = Cluster(self._config, checkpoint, self._readiness.set)
+        gc.freeze()  # or each full collection would stall the streams to walk all that is imported
         self._cluster.set_result(service.cluster)
         await service.cluster.keep_time()
 

@@ -79,7 +79,8 @@ class Generation:
         return self._unread.pop(next(iter(self._unread)))
 
     def _receive(self, update: Update | RequestError) -> None:
-        self._news.set()
+        # A turn later, so that the next step is on its way before this token is written out.
+        asyncio.get_running_loop().call_soon(self._news.set)
         record = self._record
         if isinstance(update, RequestError):
             self._error, record.outcome = update, "failed"

@@ -4,21 +4,17 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
 
 import torch
-import tvm_ffi
 from torch import Tensor
 
 from ftcluster.errors import UserError
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
+from ftops.tape import Tape
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
-
-T = TypeVar("T")
 
 
 def supported_instruction_sets() -> list[str]:
@@ -37,28 +33,6 @@ def _choose(isa: str | None) -> str:
     return name
 
 
-class Tape:
-    """Calls that can be made again, on whatever their tensors hold by then."""
-
-    def __init__(self) -> None:
-        self.calls: list[Callable[[], object]] = []
-
-    def of(
-        self, function: Callable[..., T], keep: Callable[[Any], Any] = lambda x: x
-    ) -> Callable[..., T]:
-        """The function, noting each call with its arguments as `keep` turns them."""
-
-        def noted(*arguments: Any) -> T:
-            self.calls.append(partial(function, *map(keep, arguments)))
-            return function(*arguments)
-
-        return noted
-
-
-def _as_kernels_take(argument: Any) -> Any:
-    return tvm_ffi.from_dlpack(argument) if isinstance(argument, Tensor) else argument
-
-
 class CpuOps(Ops):
     """A result's bits depend on the instruction set, but never on the threads or the batch.
 
@@ -74,16 +48,18 @@ class CpuOps(Ops):
         self.name = _choose(isa)
         self._library = library.load(self.name)
         self._kernels = dict(self._library.start(threads, list(cores or ())))
+        self._empty: Callable[..., Tensor] = torch.empty
 
     @contextmanager
     def recording(self) -> Iterator[Tape]:
         """Note every kernel call. An op does nothing else but allocate, so that is all its work."""
         tape, plain = Tape(), self._kernels
-        self._kernels = {name: tape.of(kernel, _as_kernels_take) for name, kernel in plain.items()}
+        self._kernels = {name: tape.of_kernel(kernel) for name, kernel in plain.items()}
+        self._empty = tape.empty
         try:
             yield tape
         finally:
-            self._kernels = plain
+            self._kernels, self._empty = plain, torch.empty
 
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -112,14 +88,14 @@ class CpuOps(Ops):
         return torch.from_dlpack(memory).view(dtype).view(shape)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        out = torch.empty(ids.shape[0], table.inputs)
+        out = self._empty(ids.shape[0], table.inputs)
         self._kernels["embed"](table.data, ids, out)
         return out
 
     def norm(
         self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
     ) -> Tensor:
-        out = torch.empty_like(x, dtype=dtype)
+        out = self._empty(*x.shape)
         self._kernels["norm"](x, *norm, residual, out)
         return out
 
@@ -132,14 +108,14 @@ class CpuOps(Ops):
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
     ) -> Tensor:
-        out = torch.empty(x.shape[0], matrix.outputs, dtype=dtype)
+        out = self._empty(x.shape[0], matrix.outputs)
         self._kernels["linear"](
             x, matrix.data, matrix.bias, activation, residual, residual_scale, out
         )
         return out
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        out = torch.empty(positions.shape[0], 2, frequencies.shape[0])
+        out = self._empty(positions.shape[0], 2, frequencies.shape[0])
         self._kernels["angles"](positions, frequencies, scale, out)
         return out
 
@@ -155,7 +131,7 @@ class CpuOps(Ops):
         tokens, width = qkv.shape
         _, _, kv_heads, page = cache.shape
         head_size = page // BLOCK_TOKENS
-        out = torch.empty(tokens, width // head_size - 2 * kv_heads, head_size)
+        out = self._empty(tokens, width // head_size - 2 * kv_heads, head_size)
         self._kernels["rotate_and_store"](
             qkv,
             cache,
@@ -177,13 +153,13 @@ class CpuOps(Ops):
         slopes: Tensor | None = None,
     ) -> Tensor:
         tokens, heads, head_size = query.shape
-        out = torch.empty(tokens, heads * head_size)
+        out = self._empty(tokens, heads * head_size)
         where = paging.row_starts, paging.block_tables, paging.positions, paging.visible
         self._kernels["attend"](query, cache, *where, scale, window, slopes, out)
         return out
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
-        out = torch.empty(logits.shape[0])
+        out = self._empty(logits.shape[0])
         self._kernels["log_sum_exp"](logits, out)
         return out
 

@@ -28,8 +28,8 @@ def return_freed_memory() -> None:
 def reuse_large_buffers() -> None:
     """Raise glibc's thresholds to the most that it would raise them to by itself.
 
-    Below that, it returns each large message's buffers to the system, and faulting them back in
-    costs as much as the whole transfer.
+    Below that, it returns each large message's or tensor's memory to the system, and faulting it
+    back in costs as much as a whole transfer.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -17,7 +17,7 @@ class Watched:
 
     def __init__(self, cluster):
         self.cluster = cluster
-        self.faults = {name: Faults(cluster, name) for name in LAYERS}
+        self.faults = {name: Faults(cluster, name, armed=["feeble"]) for name in LAYERS}
         self._start = cluster.wait_ready().workers
 
     def since(self, counter, status):

@@ -3,6 +3,7 @@
 slow    layers take so many seconds     error   every layer raises, as a device would
 hold    layers wait until it is gone    poison  a step with this file's token kills the process
 fetch, load, warm-up                    the process is killed when it gets that far
+feeble  from its start, it claims so little speed that its steps hold only a few dozen tokens
 """
 
 import os
@@ -44,7 +45,8 @@ def before(owner, method, hook):
 
 
 def main():
-    from ftworker import cli
+    from ftops.speed import Speed
+    from ftworker import cli, device
     from ftworker.executor import Executor
     from ftworker.stage import Stage
     from ftworker.weights import WeightStore
@@ -69,6 +71,8 @@ def main():
         if poison.exists() and any(int(poison.read_text()) in row.tokens for row in step.rows):
             die_if("poison")
 
+    if (folder / "feeble").exists():
+        device.measure = lambda *_: Speed(bytes_per_s=1e6, flops_per_s=1e6)
     before(Executor, "_progressed", in_layer)
     before(Stage, "execute", in_step)
     before(WeightStore, "fetch", lambda *_: die_if("fetch"))

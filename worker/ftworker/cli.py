@@ -1,5 +1,6 @@
 """The `ftworker` command."""
 
+import gc
 import itertools
 import logging
 import os
@@ -71,6 +72,9 @@ def work(
     # Importing torch takes a second, which a mistyped flag should not have to wait for.
     from ftworker.daemon import Daemon, Settings
     from ftworker.device import open_device
+
+    linux.reuse_large_buffers()
+    gc.freeze()  # or each full collection would stall a step to walk all that torch has imported
 
     # A thread that runs an op gets pinned, and the threads that it starts would inherit that.
     with ThreadPoolExecutor(1) as aside:

@@ -23,7 +23,6 @@ import torch
 from numpy.typing import NDArray
 
 from ftcluster.errors import UserError
-from ftcluster.linux import reuse_large_buffers
 from ftcluster.lock import cache_lock
 from ftcluster.manifest import Manifest, Stored
 from ftcluster.shards import Shard
@@ -119,7 +118,6 @@ class WeightStore:
     def _receive(
         self, manifest: Manifest, shard: Shard, file: BinaryIO, report: Callable[[int], None]
     ) -> None:
-        reuse_large_buffers()
         request = weights_pb2.ReadShardRequest(manifest_id=manifest.id, **shard._asdict())
         call = self._stub.ReadShard(request, metadata=self._metadata)
         crc32 = 0

@@ -186,8 +186,10 @@ class Control:
             self._engine.on_result(result)
         elif plan and plan.epoch == result.epoch:
             context = min(self._wishes.placer.context, plan.blocks * BLOCK_TOKENS)
-            stages, step_tokens = len(plan.lineup.groups), plan.lineup.placement.step_tokens
-            self._engine.start(Pipeline(plan.epoch, stages, plan.blocks, context, step_tokens))
+            placement = plan.lineup.placement
+            pace = placement.step_tokens, placement.overhead_tokens
+            stages = len(placement.layers)
+            self._engine.start(Pipeline(plan.epoch, stages, plan.blocks, context, *pace))
             self.has_served, self._last_failure = True, ""
             self._note(f"ready: {plan.lineup}, with a context of {context} tokens")
 

@@ -15,9 +15,11 @@ from ftcluster.sizes import format_bytes
 from ftcluster.spec import BLOCK_TOKENS, DTYPE_BYTES, ModelSpec, blocks_for
 
 # Stages are balanced for a step of this many tokens, of which this many reach the head.
-_TYPICAL_TOKENS, _TYPICAL_SAMPLES = 32, 8
+_TYPICAL_TOKENS, _TYPICAL_SAMPLES = 32, 4
 # A full step should take about this long on the slowest stage, or streams would stutter.
 _STEP_S, _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 0.3, 32, 4096
+# What a step costs a stage besides its kernels: decoding it, indexing it and sending it on.
+_HANDLING_S = 0.002
 # `max_context: auto` gives way to memory, but not below this.
 _LEAST_CONTEXT = 256
 # Measured speeds are noisy, and moving a layer costs a load.
@@ -42,6 +44,7 @@ class Placement:
     layers: tuple[range, ...]
     blocks: int
     step_tokens: int
+    overhead_tokens: float  # how many more tokens take as long as a step of none
 
 
 class Placer:
@@ -122,11 +125,16 @@ class Placer:
             for stage, count in zip(stages, counts, strict=True)
         )
         step_tokens = int(_STEP_S / token_s) // BLOCK_TOKENS * BLOCK_TOKENS
+        reading_s = max(
+            count * self._layer_bytes / stage.bytes_per_s
+            for stage, count in zip(stages, counts, strict=True)
+        )
         bounds = itertools.accumulate(counts, initial=0)
         return Placement(
             layers=tuple(itertools.starmap(range, itertools.pairwise(bounds))),
             blocks=min(blocks, self._most_blocks),
             step_tokens=min(max(step_tokens, _FEWEST_STEP_TOKENS), _MOST_STEP_TOKENS),
+            overhead_tokens=(reading_s + _HANDLING_S) / token_s,
         )
 
     def weight_bytes(self, role: Role) -> int:
@@ -183,8 +191,12 @@ class Placer:
             flops = 2 * size / self._width * tokens
             return size / stages[at].bytes_per_s + flops / stages[at].flops_per_s
 
-        head = cost(self._head_bytes, _TYPICAL_SAMPLES) if at == len(stages) - 1 else 0
-        return layers * cost(self._layer_bytes, _TYPICAL_TOKENS) + head
+        layer = cost(self._layer_bytes, _TYPICAL_TOKENS)
+        if at < len(stages) - 1:
+            return layers * layer
+        # Only sampled tokens go through the last layer, which pays for some of the head.
+        ending = cost(self._layer_bytes + self._head_bytes, _TYPICAL_SAMPLES)
+        return (layers - 1) * layer + max(layer, ending)
 
     def _slowest(self, stages: Sequence[Capacity], counts: Sequence[int]) -> float:
         return max(self._time(stages, at, count) for at, count in enumerate(counts))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -13,8 +14,6 @@ from ftcoord.engine.sequences import Sequence, Sequences
 
 # A step costs little more than one pass over the weights while it has no more rows than this.
 _FREE_ROWS = 16
-# A shorter chunk of a prompt would spend more on that pass than the pipeline gains.
-_SHORTEST_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Pipeline:
     blocks: int
     max_context: int
     step_tokens: int
+    overhead_tokens: float
 
 
 def largest_step(step_tokens: int, max_running: int, longest_span: int) -> int:
@@ -160,7 +160,7 @@ class Scheduler:
             job = next(iter(self._prompts))
             (sequence,) = job.sequences
             start, ids = sequence.scheduled, sequence.tokens.ids
-            end = max(start + min(left, self._chunk(len(ids))), job.ticket.span)
+            end = max(start + min(left, self._chunk(job)), job.ticket.span)
             end = min(end, len(ids))
             samples = max(0, end - max(start, job.first_picked))
             row = self._add_row(step, job, sequence, ids[start:end], samples)
@@ -170,12 +170,16 @@ class Scheduler:
             self._finish_prompt(job)
             left -= end - start
 
-    def _chunk(self, length: int) -> int:
-        """With nothing else to do, cut a prompt finely enough that it keeps all stages busy."""
-        stages = self.pipeline.stages
-        if stages == 1 or self._waiting:
-            return length
-        return max(_SHORTEST_CHUNK, -(-length // (4 * stages)))
+    def _chunk(self, job: Job) -> int:
+        """With nothing else to do, cut a prompt so that it gets through the stages soonest.
+
+        In n chunks, that takes (n + stages - 1) * (overhead + length / n) tokens' time.
+        """
+        pipeline, length = self.pipeline, len(job.known.ids) - (job.ticket.cached_tokens or 0)
+        if pipeline.stages == 1 or self._waiting:
+            return pipeline.step_tokens
+        chunks = math.sqrt((pipeline.stages - 1) * length / pipeline.overhead_tokens)
+        return math.ceil(length / max(1, round(chunks)))
 
     def _admit(self) -> bool:
         job = next(iter(self._waiting), None)

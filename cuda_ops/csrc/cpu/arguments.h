@@ -58,13 +58,17 @@ inline int32_t* Integers(Tensor tensor, const char* name, Shape shape) {
   return static_cast<int32_t*>(Bytes(tensor, name, shape, {kDLInt, 32, 1}));
 }
 
-// Integers from 0 to `end` - 1.
-inline const int32_t* Indices(Tensor tensor, const char* name, Shape shape, int64_t end) {
-  const int32_t* indices = Integers(tensor, name, shape);
-  for (const int32_t index : std::span(indices, tensor.numel())) {
+inline void CheckIndices(std::span<const int32_t> indices, const char* name, int64_t end) {
+  for (const int32_t index : indices) {
     REQUIRE(0 <= index && index < end)
         << name << " holds " << index << ", outside 0 to " << end - 1;
   }
+}
+
+// Integers from 0 to `end` - 1.
+inline const int32_t* Indices(Tensor tensor, const char* name, Shape shape, int64_t end) {
+  const int32_t* indices = Integers(tensor, name, shape);
+  CheckIndices({indices, indices + tensor.numel()}, name, end);
   return indices;
 }
 

@@ -150,7 +150,7 @@ void AttendOp(Pool& pool, Tensor query, Tensor cache_tensor, Tensor row_starts, 
       .table_width = width,
       .heads = heads,
       .row_starts = Integers(row_starts, "row_starts", {rows + 1}),
-      .block_tables = Indices(tables, "block_tables", {rows, width}, cache_tensor.size(0)),
+      .block_tables = Integers(tables, "block_tables", {rows, width}),
       .positions = Indices(positions, "positions", {tokens}, width * kBlockTokens),
       .visible = Indices(visible, "visible", {tokens}, width * kBlockTokens + 1),
       .scale = float(scale),
@@ -159,8 +159,15 @@ void AttendOp(Pool& pool, Tensor query, Tensor cache_tensor, Tensor row_starts, 
   const std::span starts(attention.row_starts, rows + 1);
   REQUIRE(starts.front() == 0 && starts.back() == tokens && std::ranges::is_sorted(starts))
       << "row_starts must rise from 0 to " << tokens;
-  for (int64_t t = 0; t < tokens; ++t) {
-    REQUIRE(attention.visible[t] > attention.positions[t]) << "a token must be visible to itself";
+  for (int64_t row = 0; row < rows; ++row) {
+    int64_t seen = 0;
+    for (int64_t t = starts[row]; t < starts[row + 1]; ++t) {
+      REQUIRE(attention.visible[t] > attention.positions[t]) << "a token must be visible to itself";
+      seen = std::max<int64_t>(seen, attention.visible[t]);
+    }
+    const int32_t* table = attention.block_tables + row * width;
+    CheckIndices({table, table + CeilDiv(seen, kBlockTokens)}, "block_tables",
+                 cache_tensor.size(0));
   }
   Attend(pool, Floats(query, "query", {tokens, heads, cache.head_size}), cache, attention,
          Floats(out, "out", {tokens, heads * cache.head_size}));

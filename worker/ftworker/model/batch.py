@@ -1,6 +1,10 @@
 """A step's rows as the index tensors that the ops take."""
 
+from __future__ import annotations
+
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -24,36 +28,64 @@ class Indices(NamedTuple):
     block_tables: NDArray[np.int32]
 
 
+class Sampled(NamedTuple):
+    """The tokens of a step that reach the head."""
+
+    tokens: Tensor  # [S]: their numbers among the step's tokens
+    paging: Paging  # as if the step had no others
+
+
 class Batch(NamedTuple):
     tokens: Tensor  # [T]
     rotary_positions: Tensor  # [T, streams]
     paging: Paging
 
     @classmethod
-    def of(cls, indices: Sequence[Tensor]) -> "Batch":
+    def of(cls, indices: Sequence[Tensor]) -> Batch:
         """From the fields of `Indices`, once they are on the device."""
         tokens, rotary_positions, row_starts, positions, visible, slots, tables = indices
         return cls(tokens, rotary_positions, Paging(row_starts, tables, positions, visible, slots))
 
 
+def sampled_tokens(rows: list[Row]) -> NDArray[np.int32]:
+    ends = accumulate(len(row.tokens) for row in rows)
+    runs = (range(end - row.samples, end) for row, end in zip(rows, ends, strict=True))
+    return np.fromiter(chain.from_iterable(runs), np.int32)
+
+
+def sampled_rows(rows: list[Row]) -> list[Row]:
+    """Each row cut down to its sampled positions, which may leave it empty."""
+    return [
+        row._replace(
+            start=row.end - row.samples, tokens=row.tokens[len(row.tokens) - row.samples :]
+        )
+        for row in rows
+    ]
+
+
 def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
-    lengths = [len(row.tokens) for row in rows]
-    row_starts = np.cumsum([0, *lengths])
-    row_of = np.repeat(np.arange(len(rows)), lengths)
-    starts, spans, anchors = np.array([(row.start, row.span, row.anchor) for row in rows])[row_of].T
-    positions = starts + np.arange(row_starts[-1]) - row_starts[row_of]
+    """Without numpy's arithmetic, which takes longer to come from memory than this takes to run."""
+    tokens, positions, visible, slots, tables, rotary = (array("i") for _ in range(6))
+    row_starts, width = array("i", [0]), max(len(row.blocks) for row in rows)
+    for row in rows:
+        own, blocks, span = range(row.start, row.end), row.blocks, row.span
+        tokens += row.tokens
+        row_starts.append(len(tokens))
+        positions.extend(own)
+        visible.extend([at + 1 if at >= span else span for at in own])
+        slots.extend([blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in own])
+        tables += blocks
+        tables.frombytes(bytes((width - len(blocks)) * tables.itemsize))
+        for at in own if spec.prefix_marks else ():
+            rotary.extend((at, 0) if at < span else (row.anchor, at - span + 1))
 
-    tables = np.zeros((len(rows), max(len(row.blocks) for row in rows)), np.int32)
-    for table, row in zip(tables, rows, strict=True):
-        table[: len(row.blocks)] = row.blocks
-    slots = tables[row_of, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    def vector(values: array[int]) -> NDArray[np.int32]:
+        return np.frombuffer(values, np.int32)
 
-    streams = [positions]
-    if spec.prefix_marks:
-        past_span = np.maximum(positions - spans + 1, 0)
-        streams = [np.where(past_span, anchors, positions), past_span]
-
-    tokens = np.concatenate([row.tokens for row in rows])
-    visible = np.maximum(positions + 1, spans)
-    fields = (tokens, np.stack(streams, axis=1), row_starts, positions, visible, slots, tables)
-    return Indices(*(field.astype(np.int32, copy=False) for field in fields))
+    streams = vector(rotary).reshape(-1, 2) if spec.prefix_marks else vector(positions)[:, None]
+    return Indices(
+        vector(tokens),
+        streams,
+        *map(vector, (row_starts, positions, visible, slots)),
+        vector(tables).reshape(-1, width),
+    )

@@ -8,7 +8,6 @@ from ftcluster.spec import blocks_for
 from ftcluster.steps import Opening, Row, Sampling
 from ftops.cuda_device import Gpu, is_out_of_memory
 from ftworker.history import History
-from ftworker.model.sampler import HEAD_ROWS
 
 # Kept free for the graphs, for kernels that load later, and for steps that fragment the memory.
 _HEADROOM = 768 << 20
@@ -22,8 +21,7 @@ def largest_step(tokens: int, rows: int, max_context: int) -> tuple[list[Row], d
     """The step that takes the most memory, with every sampling option on. It uses only block 0."""
     count = min(rows, tokens)
     length = min(-(-tokens // count), max_context)
-    samples = min(-(-HEAD_ROWS // count), length)
-    row = Row(0, 0, array("i", [0]) * length, array("i", [0]) * blocks_for(length), samples)
+    row = Row(0, 0, array("i", [0]) * length, array("i", [0]) * blocks_for(length), length)
     sampling = Sampling(temperature=1.0, logit_bias=((0, 1.0),))
     return [row] * count, {0: History(Opening(0, row.tokens, 0, sampling, top=1, branches=1))}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ftcluster.linux import return_freed_memory
 from ftops.ops import Matrix, Rotation
-from ftworker.model.batch import Batch
+from ftworker.model.batch import Batch, Sampled
 from ftworker.model.layer import Layer, Reduce
 from ftworker.model.parts import Parts
 
@@ -89,13 +89,15 @@ class Decoder:
         caches: list[Tensor],
         reduce: Reduce,
         progressed: Callable[[], None],
+        only: Sampled | None = None,
     ) -> Tensor:
-        """Run the residual stream through this stage's layers."""
+        """Run the residual stream through this stage's layers. `only` is for the last of them."""
         rotation = None
         if rotary := self.spec.rotary:
             angles = self.ops.angles(batch.rotary_positions, self._frequencies, rotary.scale)
             rotation = Rotation(angles, rotary.stride)
         for layer, cache in zip(self.layers.values(), caches, strict=True):
-            x = layer.forward(x, cache, batch.paging, rotation, reduce)
+            last = cache is caches[-1]
+            x = layer.forward(x, cache, batch.paging, rotation, reduce, only if last else None)
             progressed()
         return x

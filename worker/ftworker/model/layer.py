@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ftops.ops import Matrix, Norm, Paging, Rotation
+from ftworker.model.batch import Sampled
 from ftworker.model.parts import Parts
 
 # Sums a tensor over a stage's ranks, in place.
@@ -38,8 +39,15 @@ class Layer:
         self.mlp_post_norm = parts.norm(at + "mlp_post_norm")
 
     def forward(
-        self, x: Tensor, cache: Tensor, paging: Paging, rotation: Rotation | None, reduce: Reduce
+        self,
+        x: Tensor,
+        cache: Tensor,
+        paging: Paging,
+        rotation: Rotation | None,
+        reduce: Reduce,
+        only: Sampled | None = None,
     ) -> Tensor:
+        """With `only`, the other tokens go no further than the cache, and are not in the result."""
         ops, working = self.ops, self.working
 
         normed, residual = self._branch(x, self.attention_norm)
@@ -47,6 +55,11 @@ class Layer:
         query = ops.rotate_and_store(
             qkv, cache, paging.slots, rotation, self.query_norm, self.key_norm
         )
+        if only:
+            kept = (each.index_select(0, only.tokens) for each in (x, normed, residual, query))
+            (x, normed, residual, query), paging = kept, only.paging
+            if not len(x):
+                return x
         attended = ops.attend(query, cache, paging, self.scale, self.window, self.slopes)
         mixed = self._merge(attended, self.output, self.attention_post_norm, residual, reduce)
 

@@ -1,6 +1,6 @@
 """Runs rows through a loaded decoder and its KV cache."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -12,12 +12,12 @@ from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
-from ftworker.model.batch import Batch, index_rows
+from ftworker.model.batch import Batch, Sampled, index_rows, sampled_rows, sampled_tokens
 from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
 from ftworker.model.layer import Reduce
-from ftworker.model.replay import Replay
+from ftworker.model.replay import SIZES, Replay
 from ftworker.model.sampler import Sampler, Target
 from ftworker.model.transfers import OnHost, Transfers
 
@@ -64,10 +64,10 @@ class Runner:
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
+        self._ends_model = self._spec.layers - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
-        self._graphs: list[Graph] = []
-        self._replay: Replay | None = None
+        self._recordings: Sequence[Graph | Replay] = []  # of small steps, smallest first
         # The warm-up makes no collectives, so a rank that fails in it leaves no other waiting.
         self._ranks: Ranks = Alone()
         if gpu:
@@ -76,7 +76,10 @@ class Runner:
             self.blocks = blocks
             self._allocate(blocks)
         if isinstance(decoder.ops, CpuOps):
-            self._replay = Replay(decoder.ops, decoder, self._caches, blocks_for(max_context))
+            width = blocks_for(max_context)
+            self._recordings = [
+                Replay(size, decoder, self._caches, width, progressed) for size in SIZES
+            ]
         self._ranks = ranks
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
@@ -94,26 +97,18 @@ class Runner:
         head = self._decoder.head
         assert head is not None
         x = self._run(rows, activations)
-        targets, end = [], 0
-        for row in rows:
-            end += len(row.tokens)
-            targets += [
-                Target(end - back, histories[row.sequence], row.end - back + 1)
-                for back in range(row.samples, 0, -1)
-            ]
+        targets = [
+            Target(histories[row.sequence], row.end - back + 1)
+            for row in rows
+            for back in range(row.samples, 0, -1)
+        ]
         return Sampler(self._ops, head.forward, self._transfers, self._progressed).pick(x, targets)
 
     def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
+        """The residual stream: of every token, or at the model's end, of those that are sampled."""
         tokens = sum(len(row.tokens) for row in rows)
-        graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
-        replay = self._replay if tokens == 1 else None
-        if graph:
-            batch = graph.load(rows)
-        elif replay:
-            batch = replay.load(index_rows(self._spec, rows))
-        else:
-            batch = Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
-
+        recording = next((each for each in self._recordings if each.size >= tokens), None)
+        batch = recording.load(rows) if recording else self._upload(rows)
         if self._decoder.embedding:
             x = self._decoder.embedding.forward(batch)[:tokens]
         elif activations is not None:
@@ -122,14 +117,22 @@ class Runner:
             x = torch.empty(tokens, self._spec.hidden_size, device=self._ops.device)
         x = self._ranks.broadcast(x)
 
-        if graph:
-            return graph.replay(x, self._ranks.reduce)
-        if replay:
-            return replay.run(x, self._ranks.reduce, self._progressed)
-        return self._layers(x, batch, self._ranks.reduce)
+        only = None
+        if self._ends_model and sum(row.samples for row in rows) < tokens:
+            (sampled,) = self._transfers.upload(sampled_tokens(rows))
+            only = Sampled(sampled, self._upload(sampled_rows(rows)).paging)
+        if not recording:
+            return self._layers(x, batch, self._ranks.reduce, only)
+        x = recording.replay(x, self._ranks.reduce)
+        return x.index_select(0, only.tokens) if only else x
 
-    def _layers(self, x: Tensor, batch: Batch, reduce: Reduce) -> Tensor:
-        return self._decoder.forward(x, batch, self._caches, reduce, self._progressed)
+    def _upload(self, rows: list[Row]) -> Batch:
+        return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
+
+    def _layers(
+        self, x: Tensor, batch: Batch, reduce: Reduce, only: Sampled | None = None
+    ) -> Tensor:
+        return self._decoder.forward(x, batch, self._caches, reduce, self._progressed, only)
 
     def _allocate(self, blocks: int) -> None:
         """One tensor holds all layers, so that copying a block is one operation."""
@@ -144,12 +147,12 @@ class Runner:
         step, histories = largest_step(tokens, rows, max_context)
 
         def prepare(blocks: int) -> None:
-            self._graphs = []
+            self._recordings = []
             self._allocate(0)
             gpu.release_memory()  # of an earlier plan, or an attempt that was too large
             self._allocate(blocks + 1)  # the last is the spare
             if blocks:
-                self._graphs = capture_graphs(
+                self._recordings = capture_graphs(
                     gpu,
                     self._spec,
                     self._layers,

@@ -17,7 +17,6 @@ HEAD_ROWS = 256
 
 
 class Target(NamedTuple):
-    token: int  # its number among the step's tokens
     history: History
     position: int  # in the history, of the token to pick
 
@@ -34,11 +33,11 @@ class Sampler:
         self._transfers, self._progressed = transfers, progressed
 
     def pick(self, x: Tensor, targets: list[Target]) -> list[Pick]:
-        """Pick the token that follows each target's row of x."""
+        """Pick the token that follows each row of x."""
         pieces = [targets[at : at + HEAD_ROWS] for at in range(0, len(targets), HEAD_ROWS)]
         queued: list[Tensor] = []
-        for piece in pieces:
-            queued += self._queue(x, piece)
+        for number, piece in enumerate(pieces):
+            queued += self._queue(x[number * HEAD_ROWS :][:HEAD_ROWS], piece)
             self._progressed()
         results = iter(self._transfers.download(*queued))
         return [pick for piece in pieces for pick in _read(piece, results)]
@@ -46,8 +45,7 @@ class Sampler:
     def _queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
         """Ids and their logprobs: the picks, then the top and the branches if any row asks."""
         ops, upload = self._ops, self._transfers.upload
-        (indices,) = upload(np.array([target.token for target in targets], np.int32))
-        logits = self._head(x.index_select(0, indices))
+        logits = self._head(x)
         normaliser = ops.log_sum_exp(logits)[:, None]
         edit = self._editor(targets, logits.shape[1])
 
@@ -55,7 +53,7 @@ class Sampler:
             return [ids, logits.gather(1, ids.long()) - normaliser]
 
         ids = ops.sample(edit(logits), self._draws(targets))
-        given = [history.given(position) for _, history, position in targets]
+        given = [history.given(position) for history, position in targets]
         if any(token is not None for token in given):
             (own,) = upload(np.array([-1 if token is None else token for token in given], np.int32))
             ids = torch.where(own < 0, ids, own)
@@ -72,7 +70,7 @@ class Sampler:
 
     def _editor(self, targets: list[Target], width: int) -> Callable[[Tensor], Tensor]:
         """A function that applies each row's penalties, biases and bans to its scores."""
-        edits = [history.edits(position) for _, history, position in targets]
+        edits = [history.edits(position) for history, position in targets]
         flat = [(e.ids + np.int64(row * width), *e[1:]) for row, e in enumerate(edits) if e]
         if not flat:
             return lambda scores: scores
@@ -87,7 +85,7 @@ class Sampler:
 
     def _draws(self, targets: list[Target]) -> Draws:
         settings = [target.history.opening.sampling for target in targets]
-        keys = b"".join(history.key(position) for _, history, position in targets)
+        keys = b"".join(history.key(position) for history, position in targets)
         fields = self._transfers.upload(
             np.array([s.temperature for s in settings], np.float32),
             np.array([s.top_k for s in settings], np.int32),
