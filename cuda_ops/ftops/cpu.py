@@ -51,10 +51,10 @@ class CpuOps(Ops):
         self._empty: Callable[..., Tensor] = torch.empty
 
     @contextmanager
-    def recording(self) -> Iterator[Tape]:
+    def recording(self, inputs: Sequence[Tensor]) -> Iterator[Tape]:
         """Note every kernel call. An op does nothing else but allocate, so that is all its work."""
-        tape, plain = Tape(), self._kernels
-        self._kernels = {name: tape.of_kernel(kernel) for name, kernel in plain.items()}
+        tape, plain = Tape(inputs), self._kernels
+        self._kernels = {name: tape.noting(each, kernel=True) for name, each in plain.items()}
         self._empty = tape.empty
         try:
             yield tape

@@ -45,31 +45,53 @@ struct Outputs {
   }
 
   // Turns the totals of `rows` tokens from `token` on into outputs. See Inputs for `shared`.
+  // Each step is a pass over the tile, so that none waits for another and no store comes between
+  // two loads.
   [[gnu::noinline]] void Finish(float (*totals)[kTileColumns], int64_t token, int rows,
                                 const float* shared) const {
-    for (int r = 0; r < rows && quantised(); ++r) {
-      for (int c = 0; c < kTileColumns; c += kLanes) {
-        Store(&totals[r][c],
-              Fma(Load(&totals[r][c]), Load(scales() + c), Splat(shared[token + r])));
+    const int64_t outputs = matrix.outputs;
+    const int parts = this->parts();
+    const auto update = [&](int c, auto f) {
+      for (int r = 0; r < rows; ++r) Store(&totals[r][c], f(Load(&totals[r][c]), r));
+    };
+    const auto each_output = [&](auto f) {
+      for (int c = 0; c < kTileColumns; c += parts * kLanes) {
+        const int64_t output = (panel * kTileColumns + c) >> (parts - 1);
+        if (output < outputs) f(c, output, outputs - output);
       }
+    };
+
+    for (int c = 0; c < kTileColumns && quantised(); c += kLanes) {
+      const Vec scale = Load(scales() + c);
+      update(c, [&](Vec y, int r) { return Fma(y, scale, Splat(shared[token + r])); });
     }
-    for (int c = 0; c < kTileColumns; c += parts() * kLanes) {
-      const int64_t output = (panel * kTileColumns + c) / parts(), count = matrix.outputs - output;
-      if (count <= 0) break;
-      const auto bias = [&](int part) {
-        return epilogue.bias ? Load(epilogue.bias + part * matrix.outputs + output, count) : Vec{};
-      };
-      const Vec first_bias = bias(0), up_bias = bias(parts() - 1);
-      for (int r = 0; r < rows; ++r) {
-        const int64_t at = (token + r) * matrix.outputs + output;
-        Vec y = Activate(epilogue.activation, Load(&totals[r][c]) + first_bias);
-        if (matrix.gated) y *= Load(&totals[r][c + kLanes]) + up_bias;
-        if (epilogue.residual) {
-          y = Fma(Load(epilogue.residual + at, count), Splat(epilogue.residual_scale), y);
-        }
-        Store(out + at, y, count);
-      }
+    for (int part = 0; part < parts && epilogue.bias; ++part) {
+      each_output([&](int c, int64_t output, int64_t count) {
+        const Vec bias = Load(epilogue.bias + part * outputs + output, count);
+        update(c + part * kLanes, [&](Vec y, int) { return y + bias; });
+      });
     }
+    if (const Activation activation = epilogue.activation;
+        activation != Activation::kNone || parts > 1) {
+      each_output([&](int c, int64_t, int64_t) {
+        update(c, [&](Vec y, int r) {
+          y = Activate(activation, y);
+          return parts > 1 ? y * Load(&totals[r][c + kLanes]) : y;
+        });
+      });
+    }
+    if (const float* residual = epilogue.residual) {
+      const Vec scale = Splat(epilogue.residual_scale);
+      each_output([&](int c, int64_t output, int64_t count) {
+        update(c, [&](Vec y, int r) {
+          return Fma(Load(residual + (token + r) * outputs + output, count), scale, y);
+        });
+      });
+    }
+    float* const to = out + token * outputs;
+    each_output([&](int c, int64_t output, int64_t count) {
+      for (int r = 0; r < rows; ++r) Store(to + r * outputs + output, Load(&totals[r][c]), count);
+    });
   }
 
   static constexpr int kLineFloats = 64 / sizeof(float);

@@ -63,13 +63,17 @@ struct CopyingReader {
   Words* copy;
 };
 
-// Adds a chunk to a tile's totals, which the first chunk starts, and returns the reader after it.
+// Adds a chunk to a tile's totals, which the first chunk starts. The arguments are references,
+// because a copy would wait for every store before it, and those of the last tile's outputs are
+// slow.
 template <class Stored, int kRows, class Input, class Reader>
-[[gnu::noinline, gnu::flatten]] Reader Multiply(const Inputs<Input> inputs, Reader weights,
-                                                Chunk chunk, float (*totals)[kTileColumns],
-                                                Ahead& fetched) {
+[[gnu::noinline, gnu::flatten]] void Multiply(const Inputs<Input>& all_inputs, int64_t token,
+                                              const Reader& start, Reader& end, Chunk chunk,
+                                              float (*totals)[kTileColumns], Ahead& fetched) {
   constexpr int kDepth = Product<Stored>::kDepth;
   Tile<Stored, kRows> tile;
+  const Inputs<Input> inputs = all_inputs.From(token);
+  Reader weights = start;
   Ahead ahead = fetched;
   const auto accumulate = [&](int64_t from, int64_t to) {
     for (int64_t k = from; k < to; k += kUnitDepth<Stored>) {
@@ -100,7 +104,7 @@ template <class Stored, int kRows, class Input, class Reader>
     tile.Each([&](Vec sum, int r, int c) { Store(&totals[r][c], sum); });
   }
   fetched.next = ahead.next;
-  return weights;
+  end = weights;
 }
 
 // One task: `rows` tokens from `token` on, times one panel.
@@ -115,6 +119,7 @@ void MultiplyPanel(const Inputs<Input>& inputs, int64_t token, int rows, const M
   thread_local Scratch<Stored> scratch;
   const bool copies = kIsCoded<Stored> && tiles > kDecodingTiles;
   Words* copy = copies ? reinterpret_cast<Words*>(scratch.Get(kChunkValues)) : nullptr;
+  const PlainReader<Stored> copied{copy};
   alignas(64) float totals[kBlockTiles * kTileRows][kTileColumns];
 
   auto weights = Read<Stored>(matrix, outputs.panel);
@@ -128,15 +133,21 @@ void MultiplyPanel(const Inputs<Input>& inputs, int64_t token, int rows, const M
         reinterpret_cast<const char*>(start.at) + (fetch == Fetch::kOnce ? kOnceBytes : bytes),
         fetch == Fetch::kOnce ? kLineBytes : CeilDiv(kLineBytes * next, tiles * length), fetch};
     ForEachTile(rows, [&](auto height, int r) {
-      const auto multiply = [&](auto reader) {
-        return Multiply<Stored, height>(inputs.From(token + r), reader, chunk, totals + r, ahead);
+      const auto multiply = [&](const auto& from, auto& to) {
+        Multiply<Stored, height>(inputs, token + r, from, to, chunk, totals + r, ahead);
       };
       if (last) outputs.Expect(token + r, height);
       if (!copies) {
-        weights = multiply(start);
+        multiply(start, weights);
       } else if constexpr (kIsCoded<Stored>) {
-        if (r == 0) weights = multiply(CopyingReader{start, copy}).source;
-        if (r > 0) multiply(PlainReader<Stored>{copy});
+        if (r == 0) {
+          CopyingReader copying{start, copy};
+          multiply(copying, copying);
+          weights = copying.source;
+        } else {
+          PlainReader<Stored> after;
+          multiply(copied, after);
+        }
       }
       if (last) outputs.Finish(totals + r, token + r, height, inputs.shared);
     });

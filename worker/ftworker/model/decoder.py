@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ftcluster.linux import return_freed_memory
 from ftops.ops import Matrix, Rotation
-from ftworker.model.batch import Batch, Sampled
-from ftworker.model.layer import Layer, Reduce
+from ftworker.model.batch import Batch
+from ftworker.model.layer import Layer
 from ftworker.model.parts import Parts
 
 
@@ -82,22 +82,8 @@ class Decoder:
         if samples:
             self.head = self.head or Head(parts, self._tables[tables[-1]])
 
-    def forward(
-        self,
-        x: Tensor,
-        batch: Batch,
-        caches: list[Tensor],
-        reduce: Reduce,
-        progressed: Callable[[], None],
-        only: Sampled | None = None,
-    ) -> Tensor:
-        """Run the residual stream through this stage's layers. `only` is for the last of them."""
-        rotation = None
-        if rotary := self.spec.rotary:
-            angles = self.ops.angles(batch.rotary_positions, self._frequencies, rotary.scale)
-            rotation = Rotation(angles, rotary.stride)
-        for layer, cache in zip(self.layers.values(), caches, strict=True):
-            last = cache is caches[-1]
-            x = layer.forward(x, cache, batch.paging, rotation, reduce, only if last else None)
-            progressed()
-        return x
+    def rotation(self, batch: Batch) -> Rotation | None:
+        if not (rotary := self.spec.rotary):
+            return None
+        angles = self.ops.angles(batch.rotary_positions, self._frequencies, rotary.scale)
+        return Rotation(angles, rotary.stride)

@@ -1,4 +1,4 @@
-"""One transformer layer, for every model family. It computes only through ops, so it replays."""
+"""One transformer layer, for every model family. It computes through ops, so it can be taped."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,6 @@
 """Runs rows through a loaded decoder and its KV cache."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ftcluster.spec import blocks_for
 from ftcluster.steps import Activations, Pick, Row
-from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
@@ -16,9 +15,8 @@ from ftworker.model.batch import Batch, Sampled, index_rows, sampled_rows, sampl
 from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
-from ftworker.model.layer import Reduce
-from ftworker.model.replay import SIZES, Replay
 from ftworker.model.sampler import Sampler, Target
+from ftworker.model.stack import Stack
 from ftworker.model.transfers import OnHost, Transfers
 
 
@@ -67,7 +65,7 @@ class Runner:
         self._ends_model = self._spec.layers - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
-        self._recordings: Sequence[Graph | Replay] = []  # of small steps, smallest first
+        self._graphs: list[Graph] = []
         # The warm-up makes no collectives, so a rank that fails in it leaves no other waiting.
         self._ranks: Ranks = Alone()
         if gpu:
@@ -75,11 +73,6 @@ class Runner:
         else:
             self.blocks = blocks
             self._allocate(blocks)
-        if isinstance(decoder.ops, CpuOps):
-            width = blocks_for(max_context)
-            self._recordings = [
-                Replay(size, decoder, self._caches, width, progressed) for size in SIZES
-            ]
         self._ranks = ranks
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
@@ -107,8 +100,8 @@ class Runner:
     def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
         """The residual stream: of every token, or at the model's end, of those that are sampled."""
         tokens = sum(len(row.tokens) for row in rows)
-        recording = next((each for each in self._recordings if each.size >= tokens), None)
-        batch = recording.load(rows) if recording else self._upload(rows)
+        graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
+        batch = graph.load(rows) if graph else self._upload(rows)
         if self._decoder.embedding:
             x = self._decoder.embedding.forward(batch)[:tokens]
         elif activations is not None:
@@ -117,22 +110,17 @@ class Runner:
             x = torch.empty(tokens, self._spec.hidden_size, device=self._ops.device)
         x = self._ranks.broadcast(x)
 
-        only = None
-        if self._ends_model and sum(row.samples for row in rows) < tokens:
-            (sampled,) = self._transfers.upload(sampled_tokens(rows))
-            only = Sampled(sampled, self._upload(sampled_rows(rows)).paging)
-        if not recording:
-            return self._layers(x, batch, self._ranks.reduce, only)
-        x = recording.replay(x, self._ranks.reduce)
-        return x.index_select(0, only.tokens) if only else x
+        reduce = self._ranks.reduce
+        if not self._ends_model or sum(row.samples for row in rows) == tokens:
+            return graph.replay(x, reduce) if graph else self._all.forward(x, batch, reduce)
+        (sampled,) = self._transfers.upload(sampled_tokens(rows))
+        if graph:
+            return graph.replay(x, reduce).index_select(0, sampled)
+        only = Sampled(sampled, self._upload(sampled_rows(rows)).paging)
+        return self._last.forward(self._earlier.forward(x, batch, reduce), batch, reduce, only)
 
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
-
-    def _layers(
-        self, x: Tensor, batch: Batch, reduce: Reduce, only: Sampled | None = None
-    ) -> Tensor:
-        return self._decoder.forward(x, batch, self._caches, reduce, self._progressed, only)
 
     def _allocate(self, blocks: int) -> None:
         """One tensor holds all layers, so that copying a block is one operation."""
@@ -140,22 +128,25 @@ class Runner:
         shape = (layers * blocks, spec.kv_heads // self._rank_count, spec.head_size)
         cache = self._ops.new_cache(*shape, getattr(torch, spec.dtype))
         self._cache = cache.unflatten(0, (layers, blocks))
-        self._caches = list(self._cache)
+        pairs = list(zip(self._decoder.layers.values(), self._cache, strict=True))
+        self._all, self._earlier, self._last = (
+            Stack(self._decoder, run, self._progressed) for run in (pairs, pairs[:-1], pairs[-1:])
+        )
 
     def _fit(self, gpu: Gpu, wanted: int, tokens: int, rows: int, max_context: int) -> int:
         """Allocate as many of the wanted blocks as fit, and capture the graphs."""
         step, histories = largest_step(tokens, rows, max_context)
 
         def prepare(blocks: int) -> None:
-            self._recordings = []
+            self._graphs = []
             self._allocate(0)
             gpu.release_memory()  # of an earlier plan, or an attempt that was too large
             self._allocate(blocks + 1)  # the last is the spare
             if blocks:
-                self._recordings = capture_graphs(
+                self._graphs = capture_graphs(
                     gpu,
                     self._spec,
-                    self._layers,
+                    self._all.forward,
                     ranks=self._rank_count,
                     spare=blocks,
                     step_tokens=tokens,
