@@ -38,7 +38,7 @@ struct Outputs {
     for (int r = 0; r < rows; ++r) {
       const int64_t at = (token + r) * matrix.outputs + panel * width;
       for (int c = 0; c < width; c += kLineFloats) {
-        __builtin_prefetch(out + at + c, 1);
+        Prefetch(out + at + c);
         if (epilogue.residual) Prefetch(epilogue.residual + at + c);
       }
     }

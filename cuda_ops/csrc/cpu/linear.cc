@@ -7,6 +7,7 @@
 // the next panel, so its block of x stays in that cache too.
 
 #include "epilogue.h"
+#include "fetch.h"
 #include "inputs.h"
 
 namespace ftops {
@@ -14,33 +15,6 @@ namespace {
 
 constexpr int kBlockTiles = 16;
 constexpr int kChunkValues = 65536;
-constexpr int kOnceBytes = 8192;  // how far ahead to fetch weights that only one tile will read
-constexpr int kUnitLines = kUnitVecs * sizeof(Vec) / 64;
-
-enum class Fetch { kToShare, kOnce, kByHardware };
-
-Fetch FetchFor(int rows) {
-#ifdef __x86_64__
-  // Zen 4 keeps up with two rows by itself, and any hint then costs 10%.
-  if (__builtin_cpu_is("amdfam19h")) return rows <= 2 ? Fetch::kByHardware : Fetch::kToShare;
-  if (__builtin_cpu_is("amd") && rows <= kTileRows) return Fetch::kOnce;
-#endif
-  return Fetch::kToShare;
-}
-
-// Memory to fetch while multiplying, and how far to move on with each cache line multiplied.
-struct Ahead {
-  void FetchWithUnit() {
-    if (fetch == Fetch::kByHardware) return;
-    if (fetch == Fetch::kOnce) Unroll<kUnitLines>([&](int i) { PrefetchOnce(next + i * pace); });
-    if (fetch == Fetch::kToShare) Unroll<kUnitLines>([&](int i) { Prefetch(next + i * pace); });
-    next += kUnitLines * pace;
-  }
-
-  const char* next;
-  int64_t pace;
-  Fetch fetch;
-};
 
 // Inputs `first` to `end` - 1.
 struct Chunk {
@@ -66,7 +40,7 @@ struct CopyingReader {
 // Adds a chunk to a tile's totals, which the first chunk starts. The arguments are references,
 // because a copy would wait for every store before it, and those of the last tile's outputs are
 // slow.
-template <class Stored, int kRows, class Input, class Reader>
+template <class Stored, int kRows, class Input, class Reader, class Ahead>
 [[gnu::noinline, gnu::flatten]] void Multiply(const Inputs<Input>& all_inputs, int64_t token,
                                               const Reader& start, Reader& end, Chunk chunk,
                                               float (*totals)[kTileColumns], Ahead& fetched) {
@@ -108,16 +82,16 @@ template <class Stored, int kRows, class Input, class Reader>
 }
 
 // One task: `rows` tokens from `token` on, times one panel.
-template <class Stored, class Input>
+template <class Stored, Fetch kFetch, class Input>
 void MultiplyPanel(const Inputs<Input>& inputs, int64_t token, int rows, const Matrix& matrix,
                    const Outputs& outputs) {
   constexpr int kLineBytes = kIsCoded<Stored> ? 64 * kCodedVecs / kUnitVecs : 64;
   const int64_t depth = Depth(matrix), tiles = CeilDiv(rows, kTileRows);
   const int64_t chunks = CeilDiv(depth * kTileColumns, kChunkValues);
   const int64_t longest = RoundUp(CeilDiv(depth, chunks), kGroup);
-  const Fetch fetch = FetchFor(rows);
   thread_local Scratch<Stored> scratch;
-  const bool copies = kIsCoded<Stored> && tiles > kDecodingTiles;
+  constexpr bool kMayCopy = kIsCoded<Stored> && kFetch == Fetch::kInTurns;
+  const bool copies = kMayCopy && tiles > kDecodingTiles;
   Words* copy = copies ? reinterpret_cast<Words*>(scratch.Get(kChunkValues)) : nullptr;
   const PlainReader<Stored> copied{copy};
   alignas(64) float totals[kBlockTiles * kTileRows][kTileColumns];
@@ -129,28 +103,27 @@ void MultiplyPanel(const Inputs<Input>& inputs, int64_t token, int rows, const M
     const int64_t length = chunk.end - k, next = std::min(longest, depth - chunk.end % depth);
     const int64_t bytes = length / kUnitDepth<Stored> * kUnitLines * kLineBytes;
     const auto start = weights;
-    Ahead ahead{
-        reinterpret_cast<const char*>(start.at) + (fetch == Fetch::kOnce ? kOnceBytes : bytes),
-        fetch == Fetch::kOnce ? kLineBytes : CeilDiv(kLineBytes * next, tiles * length), fetch};
-    ForEachTile(rows, [&](auto height, int r) {
-      const auto multiply = [&](const auto& from, auto& to) {
-        Multiply<Stored, height>(inputs, token + r, from, to, chunk, totals + r, ahead);
-      };
-      if (last) outputs.Expect(token + r, height);
-      if (!copies) {
-        multiply(start, weights);
-      } else if constexpr (kIsCoded<Stored>) {
-        if (r == 0) {
-          CopyingReader copying{start, copy};
-          multiply(copying, copying);
-          weights = copying.source;
-        } else {
-          PlainReader<Stored> after;
-          multiply(copied, after);
-        }
-      }
-      if (last) outputs.Finish(totals + r, token + r, height, inputs.shared);
-    });
+    Ahead<kFetch> ahead(start.at, bytes, CeilDiv(kLineBytes * next, tiles * length), kLineBytes);
+    ForEachTile<kFetch == Fetch::kByHardware ? kHardwareRows : kTileRows>(
+        rows, [&](auto height, int r) {
+          const auto multiply = [&](const auto& from, auto& to) {
+            Multiply<Stored, height>(inputs, token + r, from, to, chunk, totals + r, ahead);
+          };
+          if (last) outputs.Expect(token + r, height);
+          if (!copies) {
+            multiply(start, weights);
+          } else if constexpr (kMayCopy) {
+            if (r == 0) {
+              CopyingReader copying{start, copy};
+              multiply(copying, copying);
+              weights = copying.source;
+            } else {
+              PlainReader<Stored> after;
+              multiply(copied, after);
+            }
+          }
+          if (last) outputs.Finish(totals + r, token + r, height, inputs.shared);
+        });
   }
 }
 
@@ -167,8 +140,11 @@ void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, 
     const auto inputs = Prepare<Stored>(pool, x, matrix);
     pool.Run(blocks * panels, [&](int64_t task) {
       const int64_t block = task / panels, token = start(block);
-      MultiplyPanel<Stored>(inputs, token, start(block + 1) - token, matrix,
-                            {matrix, epilogue, task % panels, out});
+      const int rows = start(block + 1) - token;
+      WithFetch(rows, [&](auto fetch) {
+        MultiplyPanel<Stored, fetch>(inputs, token, rows, matrix,
+                                     {matrix, epilogue, task % panels, out});
+      });
     });
   });
 }

@@ -25,10 +25,16 @@ struct Product {
 
 inline constexpr int kTileColumns = kTileVecs * kLanes;
 
+template <int kLocality>
+[[gnu::always_inline]] inline void Hint(const void* p) {
+  __builtin_prefetch(p, 0, kLocality);
+  asm volatile("");  // or GCC drops the calls of any function that does nothing but prefetch
+}
+
 // Into the second-level cache.
-inline void Prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+inline void Prefetch(const void* p) { Hint<2>(p); }
 // Into the first-level cache alone, which leaves the others to the KV cache and the interpreter.
-inline void PrefetchOnce(const void* p) { __builtin_prefetch(p, 0, 0); }
+inline void PrefetchOnce(const void* p) { Hint<0>(p); }
 
 // Calls f(0) to f(kCount - 1) with no loop, so that arrays which they index stay in registers.
 template <int kCount, class F>
@@ -68,11 +74,11 @@ void WithConstant(int count, F&& f) {
 }
 
 // Cuts rows into tiles of nearly equal height, and calls f(height as a constant, first row).
-template <class F>
+template <int kMostRows = kTileRows, class F>
 void ForEachTile(int rows, F&& f) {
-  for (int first = 0, tiles = CeilDiv(rows, kTileRows); tiles > 0; --tiles) {
+  for (int first = 0, tiles = CeilDiv(rows, kMostRows); tiles > 0; --tiles) {
     const int height = CeilDiv(rows - first, tiles);
-    WithConstant<kTileRows>(height, [&](auto constant) { f(constant, first); });
+    WithConstant<kMostRows>(height, [&](auto constant) { f(constant, first); });
     first += height;
   }
 }
