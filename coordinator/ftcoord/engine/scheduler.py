@@ -63,9 +63,10 @@ class Scheduler:
 
     def schedule(self, admissions: int) -> Step | None:
         """The next step, if there is work and room for it. It admits at most `admissions` jobs."""
-        # Steps that hold prompts vary in length, so one more is queued to cover the gaps.
-        stages = self.pipeline.stages
-        extra = stages > 1 and bool(self._prompts or (admissions and self._waiting))
+        # One more step of prompts is queued, to cover the gaps between steps. A lone stage does
+        # without it while streams decode, as they would get into only every other step.
+        stages, prompts = self.pipeline.stages, self._prompts or (admissions and self._waiting)
+        extra = bool(prompts) and (stages > 1 or self.seats_taken == self._prompt_seats)
         if len(self.in_flight) >= stages + extra:
             return None
         step = Step(self.pipeline.epoch, self._number, [])

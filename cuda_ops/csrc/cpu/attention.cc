@@ -87,7 +87,9 @@ class Attender {
     const Range seen = SeenByAny(queries_, count_);
     for (int span = seen.begin / kSpan * kSpan; span < seen.end; span += kSpan) {
       FindPages(span, seen);
-      ForEachTile(count_, [&](auto height, int first) { AddSpan<height>(span, first); });
+      ForEachTile(count_, [&](auto height, int first) {
+        first ? AddSpan<height, false>(span, first) : AddSpan<height, true>(span, first);
+      });
     }
     for (int i = 0; i < count_; ++i) {
       const float scale = 1 / ReduceSum(queries_[i].weight_sum);
@@ -131,25 +133,25 @@ class Attender {
     return copy;
   }
 
-  template <int kRows>
+  template <int kRows, bool kFetches>
   void AddSpan(int span, int first) {
     const Range keys = SeenByAny(queries_ + first, kRows).Within(span);
     if (keys.begin >= keys.end) return;
     const Range blocks{keys.begin / kBlockTokens * kBlockTokens,
                        int(RoundUp(keys.end, kBlockTokens))};
     for (int key = keys.begin / kTileColumns * kTileColumns; key < keys.end; key += kTileColumns) {
-      Score<kRows>(first, key);
+      Score<kRows, kFetches>(first, key);
     }
     for (int r = 0; r < kRows; ++r) BiasAndHide(queries_[first + r], span, blocks, scores_[r]);
     Weigh<kRows>(first, blocks);
     int64_t c = 0;
     for (; c + kTileColumns <= stride_; c += kTileColumns)
-      Blend<kRows, kTileVecs>(first, blocks, c);
-    for (; c < stride_; c += kLanes) Blend<kRows, 1>(first, blocks, c);
+      Blend<kRows, kTileVecs, kFetches>(first, blocks, c);
+    for (; c < stride_; c += kLanes) Blend<kRows, 1, kFetches>(first, blocks, c);
   }
 
   // scores = q·k for one tile of keys.
-  template <int kRows>
+  template <int kRows, bool kFetches>
   [[gnu::noinline, gnu::flatten]] void Score(int first, int key) {
     Tile<Stored, kRows> tile{};
     const Input* inputs = inputs_ + first * stride_;
@@ -157,7 +159,7 @@ class Attender {
     for (int64_t channel = 0; channel < head_size_; channel += kDepth) {
       tile.Step(inputs + channel, stride_, [&](int c) {
         const int64_t at = channel * kBlockTokens + c % kBlockTokens * kDepth;
-        if (first == 0) Prefetch(values_[block + c / kBlockTokens] + at);
+        if (kFetches) Prefetch(values_[block + c / kBlockTokens] + at);
         return keys_[block + c / kBlockTokens] + at;
       });
     }
@@ -213,7 +215,7 @@ class Attender {
   }
 
   // sums += weights · V, for kVecs vectors of channels.
-  template <int kRows, int kVecs>
+  template <int kRows, int kVecs, bool kFetches>
   [[gnu::noinline, gnu::flatten]] void Blend(int first, Range blocks, int64_t channel) {
     Tile<Stored, kRows, kVecs> tile;
     const int64_t stride = stride_, head_size = head_size_;
@@ -225,11 +227,12 @@ class Attender {
       for (int token = 0; token < kBlockTokens; token += kDepth) {
         tile.Step(&weights_[0][key + token], kSpan, [&](int c) {
           const int64_t at = token * head_size + (channel + c) * kDepth;
-          if (first == 0) Prefetch(next + at);
+          if (kFetches) Prefetch(next + at);
           return page + at;
         });
       }
     }
+    asm("" : "+r"(sums));  // or GCC keeps each address from above on the stack
     tile.Each([&](Vec sum, int r, int c) { Store(sums + r * stride + c, sum); });
   }
 

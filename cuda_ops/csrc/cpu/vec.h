@@ -43,10 +43,6 @@ inline Vec ToFloats(IntVec x) { return __builtin_convertvector(x, Vec); }
 inline Vec ToFloats(Vec x) { return x; }
 inline Vec Abs(Vec x) { return Vec(BitVec(x) & 0x7fffffff); }
 
-// Both give b where either is NaN.
-inline Vec Max(Vec a, Vec b) { return a > b ? a : b; }
-inline Vec Min(Vec a, Vec b) { return a < b ? a : b; }
-
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
 inline constexpr float kRounder = 0x1.8p23f;
 inline Vec Round(Vec x) { return x + kRounder - kRounder; }

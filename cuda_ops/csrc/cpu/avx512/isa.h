@@ -17,6 +17,8 @@ using BitVec = uint32_t __attribute__((vector_size(64)));
 
 inline void Pause() { _mm_pause(); }
 inline Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec Max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+inline Vec Min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 
 inline Vec Load(const Bfloat16* p) {
   return Vec(BitVec(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi16(p))) << 16);

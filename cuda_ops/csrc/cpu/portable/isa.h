@@ -26,6 +26,10 @@ inline Vec Fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Both give b where either is NaN, on every instruction set.
+inline Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec Min(Vec a, Vec b) { return a < b ? a : b; }
+
 inline BitVec LoadWords(const void* p) {
   WordVec words;
   std::memcpy(&words, p, sizeof words);
