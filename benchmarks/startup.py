@@ -4,9 +4,11 @@
 
 Memory is the resident set after the `batch` workload, less that of an interpreter which has only
 imported the worker's modules. The prefix cache is off, so the KV in use is the workload's own.
+The weights count as they are held, which may be less than the plan allows for them.
 """
 
 import argparse
+import re
 import statistics
 import subprocess
 import sys
@@ -40,6 +42,13 @@ def process_at(ours: Ours, address: str) -> psutil.Process:
     )
 
 
+def held_weight_bytes(process: psutil.Process) -> int:
+    """Weights are all that a CPU worker keeps in memory for which it has asked huge pages."""
+    maps = Path(f"/proc/{process.pid}/smaps").read_text()
+    regions = re.findall(r"^Rss: +(\d+) kB$.*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
+    return sum(1024 * int(size) for size, flags in regions if "hg" in flags.split())
+
+
 def report_memory(ours: Ours) -> None:
     bare = int(subprocess.check_output([sys.executable, "-c", _IMPORTS]))
     batch = load.WORKLOADS["batch"]
@@ -49,12 +58,13 @@ def report_memory(ours: Ours) -> None:
     print(f"the interpreter and its libraries: {bare / 1e6:.0f} MB")
     for worker in status.workers:
         if worker.HasField("stage"):
-            beyond = process_at(ours, worker.address).memory_info().rss - bare
+            process = process_at(ours, worker.address)
+            beyond, weights = process.memory_info().rss - bare, held_weight_bytes(process)
             kv = worker.kv_bytes * min(1, blocks / status.kv_blocks_total)
             print(
                 f"stage {worker.stage}: {beyond / 1e6:.0f} MB more, for "
-                f"{worker.weight_bytes / 1e6:.0f} MB of weights and {kv / 1e6:.0f} MB of KV: "
-                f"{beyond / (worker.weight_bytes + kv) - 1:+.1%}"
+                f"{weights / 1e6:.0f} MB of weights and {kv / 1e6:.0f} MB of KV: "
+                f"{beyond / (weights + kv) - 1:+.1%}"
             )
 
 

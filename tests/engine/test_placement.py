@@ -68,6 +68,11 @@ def test_the_stage_with_the_head_takes_fewer_layers():
     assert counts(placer.place([ROOMY, ROOMY])) == [9, 3]
 
 
+def test_a_small_head_is_paid_for_by_the_tokens_that_skip_the_last_layer():
+    placer = make_placer(make_spec(12), layer_values=1000, table_values=4800)
+    assert counts(placer.place([Capacity(1 << 40, 2.5e10, 1e11)] * 2)) == [6, 6]
+
+
 def test_a_model_that_does_not_fit_says_by_how_much():
     placer = make_placer(make_spec(4), layer_values=1 << 28, table_values=0)
     with pytest.raises(DoesNotFit, match=r"need 1\.0 GiB more than the 3\.0 GiB"):

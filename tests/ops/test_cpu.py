@@ -1,15 +1,20 @@
 """The CPU kernels agree with the reference, and their bits depend on neither batch nor threads."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from torch import Tensor
 
 from ftcluster.errors import UserError
 from ftops.cases import CASES
 from ftops.check import check
 from ftops.cpu import INSTRUCTION_SETS, CpuOps, supported_instruction_sets
 from ftops.scenarios import Inputs, Sequences
+from tests.support.cluster import wait_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 OPS = sorted({case.op for case in CASES})
@@ -154,3 +159,45 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
     monkeypatch.setenv("FT_KERNELS", "avx9")
     with pytest.raises(UserError, match=r"no 'avx9' kernels: .* portable"):
         CpuOps(1)
+
+
+def test_a_tape_gives_the_bits_of_its_function_on_any_number_of_tokens(ops):
+    given = Inputs(ops, torch.bfloat16)
+    matrices = [ops.pack(given.host(96, 96) / 10, None, torch.bfloat16) for _ in range(9)]
+
+    def function(x, between):
+        for matrix in matrices:
+            x = between(ops.linear(x, matrix, torch.float32, "silu", residual=x))
+        return x
+
+    first = given.floats(5, 96)
+    with ops.recording([first]) as tape:
+        recorded = function(first, tape.noting(Tensor.neg_))
+    tape.finish(recorded)
+    inputs = [given.floats(tokens, 96) for tokens in (1, 5, 5, 130)]
+    results = [tape.replay([x]) for x in inputs]  # none may overwrite an earlier one
+    for x, result in zip([first, *inputs], [recorded, *results], strict=True):
+        assert torch.equal(result, function(x, Tensor.neg_))
+
+
+def test_only_pinned_cores_are_kept_awake_and_only_while_kernels_run():
+    def keepers():
+        threads = map(int, os.listdir("/proc/self/task"))
+        return [each for each in threads if os.sched_getscheduler(each) == os.SCHED_IDLE]
+
+    def state(thread):
+        return Path(f"/proc/self/task/{thread}/stat").read_text().rpartition(") ")[2][0]
+
+    def run(ops):
+        with ThreadPoolExecutor(1) as aside:  # or this thread would stay pinned
+            aside.submit(ops.log_sum_exp, torch.ones(1, 8)).result()
+
+    core = max(os.sched_getaffinity(0))
+    unpinned, pinned = CpuOps(2), CpuOps(1, [core])
+    run(unpinned)
+    [keeper] = wait_for(keepers)
+    assert os.sched_getaffinity(keeper) == {core}
+    wait_for(lambda: run(pinned) or state(keeper) == "R")
+    wait_for(lambda: state(keeper) == "S")
+    del pinned
+    wait_for(lambda: not Path(f"/proc/self/task/{keeper}").exists())

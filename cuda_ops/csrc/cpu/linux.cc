@@ -31,6 +31,11 @@ void PinThisThread(int core) {
   sched_setaffinity(0, sizeof set, &set);
 }
 
+bool RunOnlyWhenIdle() {
+  const sched_param priority = {};
+  return sched_setscheduler(0, SCHED_IDLE, &priority) == 0;
+}
+
 void* MapSmallPages(size_t bytes) { return Map(bytes, MADV_NOHUGEPAGE); }
 
 void* MapHugePages(size_t bytes) {

@@ -8,6 +8,9 @@ namespace ftops {
 // Does nothing if the core is not this process's to use.
 void PinThisThread(int core);
 
+// Has this thread run only on a core that no other wants. False if the system refuses.
+bool RunOnlyWhenIdle();
+
 // Zeroed pages that take up memory only once they are touched. Null if there is no room.
 void* MapSmallPages(size_t bytes);
 

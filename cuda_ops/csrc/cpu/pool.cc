@@ -11,11 +11,13 @@ namespace {
 
 // Long enough to bridge the Python between two kernels, since waking a thread takes about as long.
 constexpr std::chrono::microseconds kSpin(200);
+// Long enough to bridge a token's trip through the other stages and the coordinator.
+constexpr std::chrono::milliseconds kAwake(50);
 
 template <class Condition, class Relax>
-bool SpinFor(Condition condition, Relax relax) {
+bool SpinFor(Condition condition, Relax relax, std::chrono::microseconds limit = kSpin) {
   if (condition()) return true;
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  const auto deadline = std::chrono::steady_clock::now() + limit;
   while (std::chrono::steady_clock::now() < deadline) {
     relax();
     if (condition()) return true;
@@ -44,16 +46,22 @@ void Pool::Sleepers::Wake() {
 Pool::Pool(int threads, std::vector<int> cores) : cores_(std::move(cores)), shares_(threads) {
   for (int thread = 1; thread < threads; ++thread)
     helpers_.emplace_back(&Pool::Serve, this, thread);
+  for (int thread = 0; thread < std::min<int>(threads, cores_.size()); ++thread)
+    keepers_.emplace_back(&Pool::KeepAwake, this, thread);
 }
 
 Pool::~Pool() {
   stopping_ = true;
   idle_helpers_.Wake();
+  idle_keepers_.Wake();
   for (std::thread& helper : helpers_) helper.join();
+  for (std::thread& keeper : keepers_) keeper.join();
 }
 
 void Pool::Run(int64_t tasks, const void* context, Call call) {
   Pin(0);
+  ++uses_;
+  idle_keepers_.Wake();
   if (tasks <= 1 || helpers_.empty()) {
     for (int64_t task = 0; task < tasks; ++task) call(context, task);
     return;
@@ -101,6 +109,20 @@ void Pool::Work(int thread) {
     }
   }
   if (done > 0 && (unfinished_ -= done) == 0) waiting_caller_.Wake();
+}
+
+// A core that halts between two steps is slow to wake, and a hypervisor may then put it on the
+// same host CPU as the core that woke it. So a thread of the lowest priority keeps each pinned core
+// busy until no kernel has run for a while.
+void Pool::KeepAwake(int thread) {
+  Pin(thread);
+  if (!RunOnlyWhenIdle()) return;
+  for (uint64_t seen = 0; !stopping_;) {
+    const auto used = [&] { return uses_ != seen || stopping_; };
+    if (!used()) idle_keepers_.WaitFor(used);
+    seen = uses_;
+    SpinFor([&] { return stopping_.load(); }, std::this_thread::yield, kAwake);
+  }
 }
 
 void Pool::Pin(int thread) const {

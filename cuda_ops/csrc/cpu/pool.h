@@ -65,20 +65,22 @@ class Pool {
   void Run(int64_t tasks, const void* context, Call call);
   void Serve(int thread);
   void Work(int thread);
+  void KeepAwake(int thread);
   void Pin(int thread) const;
 
   const std::vector<int> cores_;
   std::vector<Share> shares_;
   std::mutex one_job_;
-  Sleepers idle_helpers_, waiting_caller_;
+  Sleepers idle_helpers_, idle_keepers_, waiting_caller_;
 
   alignas(64) std::atomic<uint64_t> jobs_ = 0;
   std::atomic<bool> stopping_ = false;
   const void* context_ = nullptr;
   Call call_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  alignas(64) std::atomic<uint64_t> uses_ = 0;
 
-  std::vector<std::thread> helpers_;
+  std::vector<std::thread> helpers_, keepers_;
 };
 
 // A buffer that a thread keeps from call to call. Get forgets what it held.

@@ -1,0 +1,78 @@
+"""How prompts are cut into steps, and how many of those are on their way."""
+
+import pytest
+
+from ftcluster.steps import Pick, Step, StepResult
+from ftcoord.engine.engine import Engine, Policy
+from ftcoord.engine.request import Request
+from ftcoord.engine.scheduler import Pipeline
+
+
+def engine_of(stages, step_tokens=4096, overhead_tokens=4):
+    engine = Engine(Policy(8, 8, prefix_cache=True, speculation=False), 8192)
+    engine.start(Pipeline(1, stages, 1024, 8192, step_tokens, overhead_tokens))
+    return engine
+
+
+def submit(engine, prompt, new_tokens=1):
+    engine.submit(Request("", list(prompt), new_tokens), lambda _: None)
+
+
+def poll(engine):
+    return [message for message in engine.poll() if isinstance(message, Step)]
+
+
+def answer(engine, step):
+    picks = {row.sequence: [Pick(1, 0.0)] * row.samples for row in step.rows}
+    engine.on_result(StepResult(step.epoch, step.number, picks))
+
+
+def chunks_of(engine, prompt):
+    submit(engine, prompt)
+    sizes = []
+    while steps := poll(engine):
+        for step in steps:
+            sizes += [len(row.tokens) for row in step.rows]
+            answer(engine, step)
+    return sizes
+
+
+def time_through(sizes, stages, overhead):
+    free_at = [0] * stages
+    for size in sizes:
+        at = 0
+        for stage in range(stages):
+            at = free_at[stage] = max(at, free_at[stage]) + overhead + size
+    return free_at[-1]
+
+
+@pytest.mark.parametrize("stages", [1, 2, 8])
+@pytest.mark.parametrize(("length", "overhead"), [(128, 4), (1024, 4), (1024, 400), (20, 400)])
+def test_no_other_chunk_size_gets_a_lone_prompt_through_much_sooner(stages, length, overhead):
+    def cut(size):
+        return [min(size, length - at) for at in range(0, length, size)]
+
+    sizes = chunks_of(engine_of(stages, overhead_tokens=overhead), range(length))
+    best = min(time_through(cut(size), stages, overhead) for size in range(1, length + 1))
+    assert sum(sizes) == length
+    assert time_through(sizes, stages, overhead) <= 1.02 * best
+
+
+def test_a_prompt_is_cut_by_what_the_prefix_cache_leaves_of_it():
+    engine = engine_of(2)
+    chunks_of(engine, range(4096))
+    assert chunks_of(engine, range(4096 + 64)) == chunks_of(engine_of(2), range(64)) == [16] * 4
+
+
+def test_a_lone_stage_has_its_next_chunk_waiting_unless_a_stream_would_miss_a_step():
+    engine = engine_of(1, step_tokens=32)
+    submit(engine, range(64), new_tokens=100)
+    steps = poll(engine)
+    assert len(steps) == 2
+    for step in steps:
+        answer(engine, step)
+    submit(engine, range(100, 300))
+    for _ in range(4):
+        [step] = poll(engine)
+        assert [len(row.tokens) for row in step.rows] == [1, 31]
+        answer(engine, step)
