@@ -1,5 +1,7 @@
 """How prompts are cut into steps, and how many of those are on their way."""
 
+from dataclasses import replace
+
 import pytest
 
 from ftcluster.steps import Pick, Step, StepResult
@@ -29,6 +31,10 @@ def answer(engine, step):
 
 def chunks_of(engine, prompt):
     submit(engine, prompt)
+    return chunks_to_the_end(engine)
+
+
+def chunks_to_the_end(engine):
     sizes = []
     while steps := poll(engine):
         for step in steps:
@@ -62,6 +68,17 @@ def test_a_prompt_is_cut_by_what_the_prefix_cache_leaves_of_it():
     engine = engine_of(2)
     chunks_of(engine, range(4096))
     assert chunks_of(engine, range(4096 + 64)) == chunks_of(engine_of(2), range(64)) == [16] * 4
+
+
+def test_a_prompt_that_loses_its_cached_prefix_to_a_new_plan_is_cut_like_a_fresh_one():
+    engine = engine_of(2)
+    fresh = chunks_of(engine, range(4097))
+    submit(engine, range(4097))
+    [step], pipeline = poll(engine), engine.scheduler.pipeline
+    assert len(step.rows[0].tokens) == 1
+    engine.halt(crashed=True)
+    engine.start(replace(pipeline, epoch=2))
+    assert chunks_to_the_end(engine) == fresh
 
 
 def test_a_lone_stage_has_its_next_chunk_waiting_unless_a_stream_would_miss_a_step():

@@ -56,7 +56,7 @@ class Scheduler:
         self.in_flight: dict[int, list[Flight]] = {}
         self._waiting = waiting
         self._max_running, self._prefix_cache = max_running, prefix_cache
-        self._prompts: dict[Job, None] = {}
+        self._prompts: dict[Job, int] = {}  # with the tokens that each had to compute
         self._ready: dict[Job, None] = {}
         self._prompt_seats = 0
         self._number = 1
@@ -176,7 +176,7 @@ class Scheduler:
 
         In n chunks, that takes (n + stages - 1) * (overhead + length / n) tokens' time.
         """
-        pipeline, length = self.pipeline, len(job.known.ids) - (job.ticket.cached_tokens or 0)
+        pipeline, length = self.pipeline, self._prompts[job]
         if pipeline.stages == 1 or self._waiting:
             return pipeline.step_tokens
         chunks = math.sqrt((pipeline.stages - 1) * length / pipeline.overhead_tokens)
@@ -194,7 +194,8 @@ class Scheduler:
             job.ticket.cached_tokens = sequence.confirmed
         job.start(sequence)
         del self._waiting[job]
-        self.running[job] = self._prompts[job] = None
+        self.running[job] = None
+        self._prompts[job] = len(job.known.ids) - sequence.confirmed
         self.seats_taken += job.width
         self._prompt_seats += job.width
         return True
