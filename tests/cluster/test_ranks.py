@@ -1,9 +1,14 @@
 """Tensor parallelism: two stages of two ranks, on Gloo."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from ftcluster.network import Address
+from ftcluster.shards import Role
+from ftworker.ranks import Group, host_rendezvous
 from tests.support.checkpoints import reference_greedy, tiny_checkpoint
 from tests.support.cluster import Cluster
 from tests.support.faulty_worker import Faults
@@ -47,6 +52,22 @@ def test_it_matches_transformers(cluster, tmp_path, family):
     output = cluster.generate(prompt, max_new_tokens=20)
     assert list(output.token_ids) == ids
     assert [token.logprob for token in output.logprobs] == pytest.approx(logprobs, abs=1e-3)
+
+
+def test_the_sum_of_three_ranks_has_the_same_bits_in_any_batch():
+    store, shares = host_rendezvous("127.0.0.1"), torch.randn(3, 7, 512)
+
+    def sums(rank):
+        group = Group(Role(range(1), rank, 3), torch.device("cpu"))
+        group.connect(Address("127.0.0.1", store.port), "127.0.0.1", epoch=1)
+        return group, group.reduce(shares[rank].clone()), group.reduce(shares[rank, -1:].clone())
+
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(sums, range(3)))
+    for group, batched, alone in results:
+        group.close()
+        assert torch.equal(batched, shares[0] + shares[1] + shares[2])
+        assert torch.equal(alone, batched[-1:])
 
 
 def test_stops_and_cancels_under_load_hang_no_rank_and_the_ranks_agree(cluster):

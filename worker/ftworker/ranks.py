@@ -69,8 +69,13 @@ class Group:
         return x
 
     def reduce(self, x: Tensor) -> Tensor:
-        self._complete(lambda: self._backend.allreduce([x]))
-        return x
+        if self._device.type == "cuda":
+            self._complete(lambda: self._backend.allreduce([x]))
+            return x
+        # Gloo's own sum takes the ranks in an order that depends on a value's place in the batch.
+        first, *others = shares = [torch.empty_like(x) for _ in range(self.size)]
+        self._complete(lambda: self._backend.allgather([shares], [x]))
+        return x.copy_(sum(others, first))
 
     def close(self) -> None:
         def closed() -> None:
