@@ -182,7 +182,7 @@ def test_a_tape_gives_the_bits_of_its_function_on_any_number_of_tokens(ops):
 
 def test_only_pinned_cores_are_kept_awake_and_only_while_kernels_run():
     def keepers():
-        threads = map(int, os.listdir("/proc/self/task"))
+        threads = [int(each.name) for each in Path("/proc/self/task").iterdir()]
         return [each for each in threads if os.sched_getscheduler(each) == os.SCHED_IDLE]
 
     def state(thread):
@@ -199,5 +199,5 @@ def test_only_pinned_cores_are_kept_awake_and_only_while_kernels_run():
     assert os.sched_getaffinity(keeper) == {core}
     wait_for(lambda: run(pinned) or state(keeper) == "R")
     wait_for(lambda: state(keeper) == "S")
-    del pinned
+    pinned = None
     wait_for(lambda: not Path(f"/proc/self/task/{keeper}").exists())

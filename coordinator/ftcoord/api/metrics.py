@@ -36,7 +36,7 @@ _WORKER: _Table = [
     (_Gauge, "layers", "layer_count", "Layers in its stage."),
     (_Gauge, "live_sequences", "live_sequences", "Sequences that it has not released."),
     (_Gauge, "memory_bytes", "memory_bytes", "Memory that it offers."),
-    (_Gauge, "weight_bytes", "weight_bytes", "Memory for its weights."),
+    (_Gauge, "weight_bytes", "weight_bytes", "The most that its weights take."),
     (_Gauge, "kv_bytes", "kv_bytes", "Memory for its KV cache, when full."),
     (_Counter, "busy_seconds", "busy_s", "Time spent computing. Its rate is the busy share."),
     (_Counter, "computed_tokens", "tokens_computed", "Positions that its layers ran."),

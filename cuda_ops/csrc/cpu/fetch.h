@@ -13,7 +13,7 @@ enum class Fetch {
   kInTurns,     // each of several tiles fetches its share of the next chunk
   kAlone,       // the only tile fetches the next chunk
   kOnce,        // the only tile fetches a little ahead, past the caches that others need
-  kByHardware,  // Zen 4 keeps up with kHardwareRows by itself, and any hint then costs 10%
+  kByHardware,  // on Zen 4, a hint costs 10% with up to kHardwareRows
 };
 
 template <Fetch kFetch>
@@ -24,7 +24,7 @@ template <class F>
 void WithFetch(int rows, F f) {
   if (rows > kTileRows) return f(Way<Fetch::kInTurns>());
 #ifdef __x86_64__
-  const bool zen4 = __builtin_cpu_is("amdfam19h");
+  const bool zen4 = __builtin_cpu_is("amdfam19h");  // or Zen 3
   if (zen4 && rows <= kHardwareRows) return f(Way<Fetch::kByHardware>());
   if (!zen4 && __builtin_cpu_is("amd")) return f(Way<Fetch::kOnce>());
 #endif

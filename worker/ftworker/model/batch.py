@@ -83,9 +83,5 @@ def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
         return np.frombuffer(values, np.int32)
 
     streams = vector(rotary).reshape(-1, 2) if spec.prefix_marks else vector(positions)[:, None]
-    return Indices(
-        vector(tokens),
-        streams,
-        *map(vector, (row_starts, positions, visible, slots)),
-        vector(tables).reshape(-1, width),
-    )
+    vectors = map(vector, (row_starts, positions, visible, slots))
+    return Indices._make([vector(tokens), streams, *vectors, vector(tables).reshape(-1, width)])
