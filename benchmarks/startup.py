@@ -8,6 +8,7 @@ The weights count as they are held, which may be less than the plan allows for t
 """
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
@@ -76,6 +77,7 @@ def main() -> None:
     if options.rounds < 1:
         raise UserError("--rounds must be at least 1")
 
+    os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"  # or what numpy has freed would pass for weights
     with Ours(options, "prefix_cache=false") as ours:  # this start also warms the file cache
         report_memory(ours)
     times = [start_s(options) for _ in range(options.rounds)]
