@@ -50,6 +50,20 @@ def test_a_row_of_linear_is_the_same_in_any_batch(ops, dtype, int8):
         assert torch.equal(torch.cat(parts), whole)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_few_rows_times_many_panels_are_the_same_as_in_a_large_batch(ops, threads, int8):
+    """A few rows take their panels in runs. These are several runs, the last of them short."""
+    given, outputs = Inputs(ops, torch.bfloat16), 13_001
+    matrix = ops.pack(given.host(outputs, 70), given.host(outputs), torch.bfloat16, int8=int8)
+    x, residual = given.floats(20, 70), given.floats(20, outputs)
+    whole = ops.linear(x, matrix, torch.float32, None, residual)
+    threaded = CpuOps(threads, isa=ops.name)
+    for rows in range(7):
+        few = threaded.linear(x[:rows], matrix, torch.float32, None, residual[:rows])
+        assert torch.equal(few, whole[:rows])
+
+
 @pytest.mark.parametrize("window", [0, 100])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_is_the_same_for_a_prompt_its_chunks_and_single_tokens(ops, dtype, window):

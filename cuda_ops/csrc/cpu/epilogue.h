@@ -94,6 +94,8 @@ struct Outputs {
     });
   }
 
+  Outputs After(int panels) const { return {matrix, epilogue, panel + panels, out}; }
+
   static constexpr int kLineFloats = 64 / sizeof(float);
   int parts() const { return matrix.gated ? 2 : 1; }
   bool quantised() const { return matrix.dtype == Dtype::kQuantised; }

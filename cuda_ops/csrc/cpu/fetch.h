@@ -1,5 +1,5 @@
-// How `linear` gets weights from memory ahead of their use. The way is a compile-time constant,
-// because a branch on it in the tile's loop costs 4%.
+// How `linear` gets weights from memory ahead of their use. Each way is a type, because a branch on
+// it in the tile's loop costs 4%. A tile calls FetchWithUnit before each unit that it multiplies.
 #pragma once
 
 #include "matrix.h"
@@ -7,50 +7,54 @@
 namespace ftops {
 
 inline constexpr int kUnitLines = kUnitVecs * sizeof(Vec) / 64;
-inline constexpr int kHardwareRows = 2;
 
-enum class Fetch {
-  kInTurns,     // each of several tiles fetches its share of the next chunk
-  kAlone,       // the only tile fetches the next chunk
-  kOnce,        // the only tile fetches a little ahead, past the caches that others need
-  kByHardware,  // on Zen 4, a hint costs 10% with up to kHardwareRows
-};
+// The bytes that are stored for each 64 that a tile multiplies.
+template <class Stored>
+inline constexpr int kLineBytes = 64 * kStoredVecs<Stored> / kUnitVecs;
 
-template <Fetch kFetch>
-using Way = std::integral_constant<Fetch, kFetch>;
-
-// Calls f with the best way for so many rows on this CPU, as a constant.
-template <class F>
-void WithFetch(int rows, F f) {
-  if (rows > kTileRows) return f(Way<Fetch::kInTurns>());
-#ifdef __x86_64__
-  const bool zen4 = __builtin_cpu_is("amdfam19h");  // or Zen 3
-  if (zen4 && rows <= kHardwareRows) return f(Way<Fetch::kByHardware>());
-  if (!zen4 && __builtin_cpu_is("amd")) return f(Way<Fetch::kOnce>());
-#endif
-  f(Way<Fetch::kAlone>());
-}
-
-template <Fetch kFetch>
-struct Ahead {
-  // For each 64 bytes of weights that a tile multiplies, it reads `own_pace` bytes of this chunk,
-  // and is due to fetch `shared_pace` of the next.
-  Ahead(const void* chunk, int64_t chunk_bytes, int64_t shared_pace, int64_t own_pace)
-      : next(static_cast<const char*>(chunk) + (kFetch == Fetch::kOnce ? 8192 : chunk_bytes)),
-        pace(kFetch == Fetch::kOnce ? own_pace : shared_pace) {}
-
+// Each of several tiles fetches its share of the next chunk, which is half of it at most.
+struct InTurns {
   void FetchWithUnit() {
-    constexpr int kEvery = kFetch == Fetch::kInTurns ? 2 : 1;  // a turn is half the chunk at most
-    Unroll<CeilDiv(kUnitLines, kEvery)>([&](int hint) {
-      if (kFetch == Fetch::kOnce) PrefetchOnce(next + hint * pace);
-      if (kFetch == Fetch::kInTurns || kFetch == Fetch::kAlone)
-        Prefetch(next + hint * kEvery * pace);
-    });
-    next += kUnitLines * pace;
+    const auto* from = static_cast<const char*>(next);
+    Unroll<CeilDiv(kUnitLines, 2)>([&](int hint) { Prefetch(from + 2 * hint * pace); });
+    next = from + kUnitLines * pace;
   }
 
-  const char* next;
-  int64_t pace;
+  const void* next;
+  int64_t pace;  // the bytes to fetch for each 64 that the tile multiplies
 };
+
+// A lone tile fetches all that it reads, kDistance bytes ahead.
+template <class Stored, int kDistance, void (*kHint)(const void*)>
+struct Alone {
+  void FetchWithUnit() {
+    constexpr int kBytes = kUnitLines * kLineBytes<Stored>;
+    const auto* from = static_cast<const char*>(reading);
+    Unroll<CeilDiv(kBytes, 64)>([&](int line) { kHint(from + kDistance + 64 * line); });
+    reading = from + kBytes;
+  }
+
+  const void* reading;
+};
+
+struct ByHardware {
+  explicit ByHardware(const void*) {}
+  void FetchWithUnit() {}
+};
+
+// Calls f with the best way for a lone tile on this CPU, as a std::type_identity.
+template <class Stored, int kRows, class F>
+void WithLoneFetch(F f) {
+#ifdef __x86_64__
+  const bool zen4 = __builtin_cpu_is("amdfam19h");  // or Zen 3
+  // There, hints cost up to a quarter for as long as the arithmetic keeps up with memory.
+  if constexpr (kRows <= (kLanes == 16 ? 4 : 1)) {
+    if (zen4) return f(std::type_identity<ByHardware>());
+  }
+  if (!zen4 && __builtin_cpu_is("amd"))
+    return f(std::type_identity<Alone<Stored, 8 << 10, PrefetchOnce>>());
+#endif
+  f(std::type_identity<Alone<Stored, 96 << 10, Prefetch>>());
+}
 
 }  // namespace ftops

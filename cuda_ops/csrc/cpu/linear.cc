@@ -4,7 +4,8 @@
 // converted to what the instruction set multiplies. Then a task takes a block of tokens and one
 // panel, and walks down the panel in chunks: all the block's tiles use a chunk while it is in the
 // core's own cache, and between them they fetch the next one from memory. A thread's next task is
-// the next panel, so its block of x stays in that cache too.
+// the next panel, so its block of x stays in that cache too. A block of one tile has nothing to
+// share, and reads straight through a run of panels.
 
 #include "epilogue.h"
 #include "fetch.h"
@@ -13,7 +14,7 @@
 namespace ftops {
 namespace {
 
-constexpr int kBlockTiles = 16;
+constexpr int kBlockTiles = 16, kBlockRows = kBlockTiles * kTileRows;
 constexpr int kChunkValues = 65536;
 
 // Inputs `first` to `end` - 1.
@@ -41,9 +42,8 @@ struct CopyingReader {
 // because a copy would wait for every store before it, and those of the last tile's outputs are
 // slow.
 template <class Stored, int kRows, class Input, class Reader, class Ahead>
-[[gnu::noinline, gnu::flatten]] void Multiply(const Inputs<Input>& all_inputs, int64_t token,
-                                              const Reader& start, Reader& end, Chunk chunk,
-                                              float (*totals)[kTileColumns], Ahead& fetched) {
+void Multiply(const Inputs<Input>& all_inputs, int64_t token, const Reader& start, Reader& end,
+              Chunk chunk, float (*totals)[kTileColumns], Ahead& fetched) {
   constexpr int kDepth = Product<Stored>::kDepth;
   Tile<Stored, kRows> tile;
   const Inputs<Input> inputs = all_inputs.From(token);
@@ -77,73 +77,103 @@ template <class Stored, int kRows, class Input, class Reader, class Ahead>
     accumulate(chunk.first, chunk.end);
     tile.Each([&](Vec sum, int r, int c) { Store(&totals[r][c], sum); });
   }
-  fetched.next = ahead.next;
+  fetched = ahead;
   end = weights;
 }
 
-// One task: `rows` tokens from `token` on, times one panel.
-template <class Stored, Fetch kFetch, class Input>
-void MultiplyPanel(const Inputs<Input>& inputs, int64_t token, int rows, const Matrix& matrix,
-                   const Outputs& outputs) {
-  constexpr int kLineBytes = kIsCoded<Stored> ? 64 * kCodedVecs / kUnitVecs : 64;
-  const int64_t depth = Depth(matrix), tiles = CeilDiv(rows, kTileRows);
+// Inlined among the code for the other tiles, the loop would lose its registers.
+template <class Stored, int kRows, class... Arguments>
+[[gnu::noinline, gnu::flatten]] void MultiplyApart(Arguments&&... arguments) {
+  Multiply<Stored, kRows>(arguments...);
+}
+
+// Several tiles of tokens, from `token` on, times one panel.
+template <class Stored, class Input>
+void MultiplyBlock(const Inputs<Input>& inputs, int64_t token, int rows, const Outputs& outputs) {
+  const int64_t depth = Depth(outputs.matrix), tiles = CeilDiv(rows, kTileRows);
   const int64_t chunks = CeilDiv(depth * kTileColumns, kChunkValues);
   const int64_t longest = RoundUp(CeilDiv(depth, chunks), kGroup);
   thread_local Scratch<Stored> scratch;
-  constexpr bool kMayCopy = kIsCoded<Stored> && kFetch == Fetch::kInTurns;
-  const bool copies = kMayCopy && tiles > kDecodingTiles;
+  const bool copies = kIsCoded<Stored> && tiles > kDecodingTiles;
   Words* copy = copies ? reinterpret_cast<Words*>(scratch.Get(kChunkValues)) : nullptr;
   const PlainReader<Stored> copied{copy};
-  alignas(64) float totals[kBlockTiles * kTileRows][kTileColumns];
+  alignas(64) float totals[kBlockRows][kTileColumns];
 
-  auto weights = Read<Stored>(matrix, outputs.panel);
+  auto weights = Read<Stored>(outputs.matrix, outputs.panel);
   for (int64_t k = 0; k < depth; k += longest) {
     const Chunk chunk{k, std::min(k + longest, depth)};
     const bool last = chunk.end == depth;
     const int64_t length = chunk.end - k, next = std::min(longest, depth - chunk.end % depth);
-    const int64_t bytes = length / kUnitDepth<Stored> * kUnitLines * kLineBytes;
     const auto start = weights;
-    Ahead<kFetch> ahead(start.at, bytes, CeilDiv(kLineBytes * next, tiles * length), kLineBytes);
-    ForEachTile<kFetch == Fetch::kByHardware ? kHardwareRows : kTileRows>(
-        rows, [&](auto height, int r) {
-          const auto multiply = [&](const auto& from, auto& to) {
-            Multiply<Stored, height>(inputs, token + r, from, to, chunk, totals + r, ahead);
-          };
-          if (last) outputs.Expect(token + r, height);
-          if (!copies) {
-            multiply(start, weights);
-          } else if constexpr (kMayCopy) {
-            if (r == 0) {
-              CopyingReader copying{start, copy};
-              multiply(copying, copying);
-              weights = copying.source;
-            } else {
-              PlainReader<Stored> after;
-              multiply(copied, after);
-            }
-          }
-          if (last) outputs.Finish(totals + r, token + r, height, inputs.shared);
-        });
+    InTurns ahead{start.at + length / kUnitDepth<Stored> * kStoredVecs<Stored>,
+                  CeilDiv(kLineBytes<Stored> * next, tiles * length)};
+    ForEachTile(rows, [&](auto height, int r) {
+      const auto multiply = [&](const auto& from, auto& to) {
+        MultiplyApart<Stored, height>(inputs, token + r, from, to, chunk, totals + r, ahead);
+      };
+      if (last) outputs.Expect(token + r, height);
+      if (!copies) {
+        multiply(start, weights);
+      } else if constexpr (kIsCoded<Stored>) {
+        if (r == 0) {
+          CopyingReader copying{start, copy};
+          multiply(copying, copying);
+          weights = copying.source;
+        } else {
+          PlainReader<Stored> after;
+          multiply(copied, after);
+        }
+      }
+      if (last) outputs.Finish(totals + r, token + r, height, inputs.shared);
+    });
+  }
+}
+
+// One tile of tokens times a run of panels. Memory sets the pace, and it idles while the core does
+// anything but read. So the outputs wait until the whole run is read, which saves a tenth.
+template <class Stored, int kRows, class Ahead, class Input>
+[[gnu::noinline, gnu::flatten]] void MultiplyRun(const Inputs<Input>& inputs, int64_t token,
+                                                 const Outputs& first, int panels) {
+  const Matrix& matrix = first.matrix;
+  alignas(64) float totals[kBlockRows][kTileColumns];
+  Ahead ahead{Panel<Stored>(matrix, first.panel)};
+  for (int p = 0; p < panels; ++p) {
+    auto weights = Read<Stored>(matrix, first.panel + p);
+    Multiply<Stored, kRows>(inputs, token, weights, weights, {0, Depth(matrix)}, totals + p * kRows,
+                            ahead);
+  }
+  for (int p = 0; p < panels; ++p) {
+    first.After(p).Finish(totals + p * kRows, token, kRows, inputs.shared);
   }
 }
 
 }  // namespace
 
 void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out) {
+  if (x.count == 0) return;
   const int64_t panels = CountPanels(matrix), tiles = CeilDiv(x.count, kTileRows);
   const int64_t to_share = CeilDiv(4 * pool.threads(), panels);  // a few tasks for each thread
   const int64_t blocks = std::clamp(to_share, CeilDiv(tiles, kBlockTiles), tiles);
   const auto start = [&](int64_t block) {
     return std::min(tiles * block / blocks * kTileRows, x.count);
   };
+  // Runs are short enough for the threads to end together.
+  const int64_t even = CeilDiv(panels, 1 + 32 * (pool.threads() - 1));
+  const int64_t run = tiles > 1 ? 1 : std::min(even, kBlockRows / x.count);
+  const int64_t runs = CeilDiv(panels, run);
+
   WithType(matrix.dtype, [&]<class Stored>(Stored) {
     const auto inputs = Prepare<Stored>(pool, x, matrix);
-    pool.Run(blocks * panels, [&](int64_t task) {
-      const int64_t block = task / panels, token = start(block);
+    pool.Run(blocks * runs, [&](int64_t task) {
+      const int64_t block = task / runs, token = start(block);
       const int rows = start(block + 1) - token;
-      WithFetch(rows, [&](auto fetch) {
-        MultiplyPanel<Stored, fetch>(inputs, token, rows, matrix,
-                                     {matrix, epilogue, task % panels, out});
+      const Outputs outputs{matrix, epilogue, task % runs * run, out};
+      if (rows > kTileRows) return MultiplyBlock<Stored>(inputs, token, rows, outputs);
+      WithConstant<kTileRows>(rows, [&](auto height) {
+        WithLoneFetch<Stored, height>([&]<class Ahead>(std::type_identity<Ahead>) {
+          MultiplyRun<Stored, height, Ahead>(inputs, token, outputs,
+                                             std::min(run, panels - outputs.panel));
+        });
       });
     });
   });

@@ -68,8 +68,11 @@ class Index {
 // Every unit takes the same room, because an uneven stride throws the hardware's prefetcher off.
 // The last vectors of a coded matrix's plain units thus lie apart, after the last panel.
 template <class Stored>
+inline constexpr int kStoredVecs = kIsCoded<Stored> ? kCodedVecs : kUnitVecs;
+
+template <class Stored>
 int64_t PanelVecs(const Matrix& matrix) {
-  return Depth(matrix) / kUnitDepth<Stored> * (kIsCoded<Stored> ? kCodedVecs : kUnitVecs);
+  return Depth(matrix) / kUnitDepth<Stored> * kStoredVecs<Stored>;
 }
 
 template <class Stored>

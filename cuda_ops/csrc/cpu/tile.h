@@ -74,11 +74,11 @@ void WithConstant(int count, F&& f) {
 }
 
 // Cuts rows into tiles of nearly equal height, and calls f(height as a constant, first row).
-template <int kMostRows = kTileRows, class F>
+template <class F>
 void ForEachTile(int rows, F&& f) {
-  for (int first = 0, tiles = CeilDiv(rows, kMostRows); tiles > 0; --tiles) {
+  for (int first = 0, tiles = CeilDiv(rows, kTileRows); tiles > 0; --tiles) {
     const int height = CeilDiv(rows - first, tiles);
-    WithConstant<kMostRows>(height, [&](auto constant) { f(constant, first); });
+    WithConstant<kTileRows>(height, [&](auto constant) { f(constant, first); });
     first += height;
   }
 }
