@@ -23,7 +23,11 @@ inline Vec Min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 inline __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline void Store128(void* p, __m128i x) { _mm_storeu_si128(static_cast<__m128i*>(p), x); }
 
-inline Vec Load(const Bfloat16* p) { return Vec(BitVec(_mm256_cvtepu16_epi32(Load128(p))) << 16); }
+// One shuffle, where widening and shifting would take two turns of a unit that also multiplies.
+inline Vec Load(const Bfloat16* p) {
+  const BitVec to_high_halves = 0x0100ffff + 0x02020000 * BitVec{0, 1, 2, 3, 4, 5, 6, 7};
+  return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Load128(p)), __m256i(to_high_halves)));
+}
 inline Vec Load(const Half* p) { return _mm256_cvtph_ps(Load128(p)); }
 inline void Store(Bfloat16* p, Vec x) {
   const auto bits = __m256i(RoundToBfloat16<BitVec>(x));
@@ -45,7 +49,9 @@ struct Product<Quantised> {
     return _mm256_set1_epi32(lane);
   }
   static Sum Add(Sum sum, __m256i columns, __m256i input) {
-    return sum + Sum(_mm256_madd_epi16(columns, input));
+    sum += Sum(_mm256_madd_epi16(columns, input));
+    asm("" : "+x"(sum));  // or GCC puts the additions off, and keeps the products on the stack
+    return sum;
   }
 };
 
