@@ -37,6 +37,10 @@ struct Alone {
   const void* reading;
 };
 
+// Left to the hardware, a Zen 3 core reads six places at once half as fast again as one. So with
+// AVX2, the registers that a short tile leaves free go to further panels. Zen 4 gains nothing.
+constexpr int PanelsAbreast(int rows) { return kLanes == 8 && rows <= 2 ? kTileRows / rows : 1; }
+
 struct ByHardware {
   explicit ByHardware(const void*) {}
   void FetchWithUnit() {}
@@ -46,12 +50,12 @@ struct ByHardware {
 template <class Stored, int kRows, class F>
 void WithLoneFetch(F f) {
 #ifdef __x86_64__
-  const bool zen4 = __builtin_cpu_is("amdfam19h");  // or Zen 3
+  const bool zen3_or_4 = __builtin_cpu_is("amdfam19h");
   // There, hints cost up to a quarter for as long as the arithmetic keeps up with memory.
-  if constexpr (kRows <= (kLanes == 16 ? 4 : 1)) {
-    if (zen4) return f(std::type_identity<ByHardware>());
+  if constexpr (kRows <= (kLanes == 16 ? 4 : 2)) {
+    if (zen3_or_4) return f(std::type_identity<ByHardware>());
   }
-  if (!zen4 && __builtin_cpu_is("amd"))
+  if (!zen3_or_4 && __builtin_cpu_is("amd"))
     return f(std::type_identity<Alone<Stored, 8 << 10, PrefetchOnce>>());
 #endif
   f(std::type_identity<Alone<Stored, 96 << 10, Prefetch>>());

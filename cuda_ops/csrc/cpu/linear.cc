@@ -40,12 +40,13 @@ struct CopyingReader {
 
 // Adds a chunk to a tile's totals, which the first chunk starts. The arguments are references,
 // because a copy would wait for every store before it, and those of the last tile's outputs are
-// slow.
-template <class Stored, int kRows, class Input, class Reader, class Ahead>
+// slow. Several whole panels can go abreast, each with a tile and kRows totals of its own.
+template <class Stored, int kRows, int kPanels = 1, class Input, class Reader, class Ahead>
 void Multiply(const Inputs<Input>& all_inputs, int64_t token, const Reader& start, Reader& end,
               Chunk chunk, float (*totals)[kTileColumns], Ahead& fetched) {
   constexpr int kDepth = Product<Stored>::kDepth;
-  Tile<Stored, kRows> tile;
+  static_assert(kPanels == 1 || !kIsCoded<Stored>);
+  Tile<Stored, kRows> tiles[kPanels];
   const Inputs<Input> inputs = all_inputs.From(token);
   Reader weights = start;
   Ahead ahead = fetched;
@@ -53,29 +54,37 @@ void Multiply(const Inputs<Input>& all_inputs, int64_t token, const Reader& star
     for (int64_t k = from; k < to; k += kUnitDepth<Stored>) {
       ahead.FetchWithUnit();
       weights.Next([&](const Stored* unit) {
-        Unroll<kUnitDepth<Stored> / kDepth>([&](int step) {
-          tile.Step(inputs.values + k + step * kDepth, inputs.stride,
-                    [&](int c) { return unit + (step * kTileColumns + c) * kDepth; });
+        Unroll<kPanels>([&](int p) {
+          const Stored* own = unit + p * chunk.end * kTileColumns;
+          Unroll<kUnitDepth<Stored> / kDepth>([&](int step) {
+            tiles[p].Step(inputs.values + k + step * kDepth, inputs.stride,
+                          [&](int c) { return own + (step * kTileColumns + c) * kDepth; });
+          });
         });
       });
     }
   };
+  const auto each = [&](auto f) {
+    Unroll<kPanels>([&](int p) {
+      tiles[p].Each([&](auto& sum, int r, int c) { f(sum, r, &totals[p * kRows + r][c]); });
+    });
+  };
 
   if constexpr (kIsQuantised<Stored>) {
-    if (chunk.first == 0) tile.Each([&](auto, int r, int c) { Store(&totals[r][c], Vec{}); });
+    if (chunk.first == 0) each([](auto, int, float* total) { Store(total, Vec{}); });
     for (int64_t k = chunk.first; k < chunk.end; k += kGroup) {
       const auto group = [&](int r) { return inputs.From(r).groups[k / kGroup]; };
-      tile.Each([&]<class Sum>(Sum& sum, int r, int) { sum = group(r).start - Sum{}; });
+      each([&]<class Sum>(Sum& sum, int r, float*) { sum = group(r).start - Sum{}; });
       accumulate(k, std::min(k + kGroup, chunk.end));
       asm volatile("" ::: "memory");  // or GCC keeps a second copy of the totals on the stack
-      tile.Each([&](auto sum, int r, int c) {
-        Store(&totals[r][c], Fma(ToFloats(sum), Splat(group(r).scale), Load(&totals[r][c])));
+      each([&](auto sum, int r, float* total) {
+        Store(total, Fma(ToFloats(sum), Splat(group(r).scale), Load(total)));
       });
     }
   } else {
-    tile.Each([&](Vec& sum, int r, int c) { sum = chunk.first ? Load(&totals[r][c]) : Vec{}; });
+    each([&](Vec& sum, int, float* total) { sum = chunk.first ? Load(total) : Vec{}; });
     accumulate(chunk.first, chunk.end);
-    tile.Each([&](Vec sum, int r, int c) { Store(&totals[r][c], sum); });
+    each([](Vec sum, int, float* total) { Store(total, sum); });
   }
   fetched = ahead;
   end = weights;
@@ -137,11 +146,18 @@ template <class Stored, int kRows, class Ahead, class Input>
   const Matrix& matrix = first.matrix;
   alignas(64) float totals[kBlockRows][kTileColumns];
   Ahead ahead{Panel<Stored>(matrix, first.panel)};
-  for (int p = 0; p < panels; ++p) {
-    auto weights = Read<Stored>(matrix, first.panel + p);
-    Multiply<Stored, kRows>(inputs, token, weights, weights, {0, Depth(matrix)}, totals + p * kRows,
-                            ahead);
+  int done = 0;
+  const auto multiply = [&]<int kPanels>() {
+    for (; done + kPanels <= panels; done += kPanels) {
+      auto weights = Read<Stored>(matrix, first.panel + done);
+      Multiply<Stored, kRows, kPanels>(inputs, token, weights, weights, {0, Depth(matrix)},
+                                       totals + done * kRows, ahead);
+    }
+  };
+  if constexpr (std::same_as<Ahead, ByHardware> && PanelsAbreast(kRows) > 1) {
+    multiply.template operator()<PanelsAbreast(kRows)>();
   }
+  multiply.template operator()<1>();
   for (int p = 0; p < panels; ++p) {
     first.After(p).Finish(totals + p * kRows, token, kRows, inputs.shared);
   }
@@ -159,7 +175,8 @@ void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, 
   };
   // Runs are short enough for the threads to end together.
   const int64_t even = CeilDiv(panels, 1 + 32 * (pool.threads() - 1));
-  const int64_t run = tiles > 1 ? 1 : std::min(even, kBlockRows / x.count);
+  const int64_t run =
+      tiles > 1 ? 1 : std::min(RoundUp(even, PanelsAbreast(x.count)), kBlockRows / x.count);
   const int64_t runs = CeilDiv(panels, run);
 
   WithType(matrix.dtype, [&]<class Stored>(Stored) {
