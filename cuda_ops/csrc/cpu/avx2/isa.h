@@ -16,7 +16,11 @@ using IntVec = int32_t __attribute__((vector_size(32)));
 using BitVec = uint32_t __attribute__((vector_size(32)));
 
 inline void Pause() { _mm_pause(); }
-inline Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec Fma(Vec a, Vec b, Vec c) {
+  // With the intrinsic, GCC moves a tile's sums from register to register, and some to the stack.
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(b), "xm"(a));
+  return c;
+}
 inline Vec Max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec Min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 
