@@ -1,4 +1,4 @@
-"""How long a real coordinator takes to seat many workers that join at once.
+"""How long a real coordinator takes to assign layers to many workers that join at once.
 
     python benchmarks/many_workers.py [--workers 64]
 
@@ -23,7 +23,7 @@ from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 
 
-async def take_a_seat(address: str, index: int, everyone: asyncio.Barrier) -> None:
+async def join_until_assigned(address: str, index: int, everyone: asyncio.Barrier) -> None:
     """Join, and stay until every worker has been assigned its layers."""
     speed = random.Random(index).uniform(1, 3)
     hello = wire.Hello(
@@ -46,9 +46,9 @@ async def take_a_seat(address: str, index: int, everyone: asyncio.Barrier) -> No
                 return
 
 
-async def seconds_to_seat(address: str, count: int) -> float:
+async def seconds_to_assign(address: str, count: int) -> float:
     began, everyone = time.perf_counter(), asyncio.Barrier(count)
-    await asyncio.gather(*(take_a_seat(address, index, everyone) for index in range(count)))
+    await asyncio.gather(*(join_until_assigned(address, index, everyone) for index in range(count)))
     return time.perf_counter() - began
 
 
@@ -68,7 +68,7 @@ def main() -> None:
                 try:
                     with grpc.insecure_channel(address) as channel:
                         grpc.channel_ready_future(channel).result(60)
-                    seconds = asyncio.run(asyncio.wait_for(seconds_to_seat(address, count), 60))
+                    seconds = asyncio.run(asyncio.wait_for(seconds_to_assign(address, count), 60))
                 finally:
                     coordinator.kill()
             print(f"stages: {stages}: {count} workers had their layers after {seconds:.2f} s")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ftcluster import codec
-from ftcluster.steps import Pick, Step, StepResult
+from ftcluster.steps import SampledToken, Step, StepResult
 from ftcoord.engine.engine import Engine, Policy
 from ftcoord.engine.request import Request, Update
 from ftcoord.engine.scheduler import Pipeline
@@ -38,11 +38,11 @@ def steps(engine: Engine) -> Iterator[Step]:
 
 
 def result(step: Step) -> StepResult:
-    picks = {
-        row.sequence: [Pick(rng.randrange(VOCABULARY), 0.0) for _ in range(row.samples)]
+    sampled = {
+        row.sequence: [SampledToken(rng.randrange(VOCABULARY), 0.0) for _ in range(row.samples)]
         for row in step.rows
     }
-    return StepResult(step.epoch, step.number, picks)
+    return StepResult(step.epoch, step.number, sampled)
 
 
 def ignore(_: Update | RequestError) -> None:
@@ -55,7 +55,7 @@ def busy_share(stages: int, clients: int) -> float:
     returning: list[tuple[float, int, StepResult]] = []
     free_at, now, sent = [0.0] * stages, 0.0, 0
     while now < 30:
-        fresh = [request(128, rng.randint(32, 96)) for _ in range(clients - len(engine.tickets))]
+        fresh = [request(128, rng.randint(32, 96)) for _ in range(clients - len(engine.requests))]
         began = time.thread_time()
         for each in fresh:
             engine.submit(each, ignore)
@@ -78,7 +78,7 @@ def step_seconds(sequences: int) -> dict[str, float]:
     engine, times = engine_of(1), []
     for _ in range(sequences):
         engine.submit(request(128, 400), ignore)
-    while engine.tickets:
+    while engine.requests:
         marks = [time.thread_time()]
         (step,) = steps(engine)
         marks.append(time.thread_time())
@@ -98,7 +98,7 @@ def seconds_to_serve(requests: list[Request]) -> float:
     engine, began = engine_of(1), time.thread_time()
     for each in requests:
         engine.submit(each, ignore)
-    while engine.tickets:
+    while engine.requests:
         for step in list(steps(engine)):
             codec.encode_step(step)
             engine.on_result(result(step))

@@ -45,20 +45,20 @@ class Answer(NamedTuple):
     """A greedy one."""
 
     prompt: list[int]
-    picks: Sequence[TokenLogprob]
+    sampled: Sequence[TokenLogprob]
 
 
 @torch.inference_mode()
 def worst_error(reference: Any, answers: Sequence[Answer]) -> float:
-    """How far a pick's log-probability is from the reference's for it, or for its best token.
+    """How far a token's log-probability is from the reference's for it, or for its best token.
 
     The reference reads the answer's own tokens, so a near tie does not spoil all that follows.
     """
     errors = []
-    for prompt, picks in answers:
-        ids = torch.tensor([prompt + [pick.id for pick in picks]], device=reference.device)
+    for prompt, sampled in answers:
+        ids = torch.tensor([prompt + [sample.id for sample in sampled]], device=reference.device)
         expected = reference(ids[:, :-1]).logits[0, len(prompt) - 1 :].float().log_softmax(1)
-        actual = expected.new_tensor([pick.logprob for pick in picks])
+        actual = expected.new_tensor([sample.logprob for sample in sampled])
         errors += [actual - expected.gather(1, ids[:, len(prompt) :].T)[:, 0]]
         errors += [actual - expected.amax(1)]
     return float(torch.cat(errors).abs().max())

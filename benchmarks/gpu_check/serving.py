@@ -72,13 +72,13 @@ def _stop_early(fleet: Fleet) -> Line:
 def _fail_over(fleet: Fleet, model: Path) -> Line:
     prompt = _prompt(21)
     stream = fleet.stream(prompt, max_new_tokens=_LONG)
-    picks = list(next(stream).outputs[0].logprobs)
+    sampled = list(next(stream).outputs[0].logprobs)
     fleet.workers.pop(fleet.stages()[-1].name).end()
     recovered = fleet.wait_until(lambda status: status.failovers and status.ready)
-    while len(picks) < recovered.tokens_generated + 24:
-        picks += next(stream).outputs[0].logprobs
+    while len(sampled) < recovered.tokens_generated + 24:
+        sampled += next(stream).outputs[0].logprobs
     stream.cancel()
-    error = worst_error(_reference(model), [Answer(prompt, picks)])
+    error = worst_error(_reference(model), [Answer(prompt, sampled)])
     return checked("Failover in a stream", _described(error, 2e-3), error <= 2e-3)
 
 

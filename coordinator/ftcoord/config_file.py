@@ -34,22 +34,22 @@ def load_config(
     path: Path | None, settings: Sequence[str] = (), model: str | None = None
 ) -> Config:
     """`settings` are the values of `--set`. With no file, the default is one local worker."""
-    draft = _Draft()
+    unchecked = _Unchecked()
     if path is not None:
-        draft.read_file(path)
+        unchecked.read_file(path)
     for key, variable in _SECRETS.items():
         if secret := os.environ.get(variable):
-            draft.put((key,), secret, variable)
+            unchecked.put((key,), secret, variable)
     if model is not None:
-        draft.put(("model",), model, "--model")
+        unchecked.put(("model",), model, "--model")
     for setting in settings:
-        draft.read_setting(setting)
-    if path is None and not draft.values.get("ray"):
-        draft.values.setdefault("local_workers", 1)
-    return draft.validate(str(path or "the command line"))
+        unchecked.read_setting(setting)
+    if path is None and not unchecked.values.get("ray"):
+        unchecked.values.setdefault("local_workers", 1)
+    return unchecked.validate(str(path or "the command line"))
 
 
-class _Draft:
+class _Unchecked:
     """Values that are not checked yet, and where each came from."""
 
     def __init__(self) -> None:

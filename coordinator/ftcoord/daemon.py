@@ -57,7 +57,7 @@ class Daemon:
         try:
             await self._ended
         finally:
-            finished = not (self._service.cluster and self._service.cluster.engine.tickets)
+            finished = not (self._service.cluster and self._service.cluster.engine.requests)
             await self._api.stop(_LAST_READS_S if finished else 0)
             for task in self._tasks:
                 task.cancel()
@@ -101,12 +101,12 @@ class Daemon:
 
     async def _finish_requests(self) -> None:
         cluster = self._service.cluster
-        if cluster and cluster.engine.tickets:
-            count = len(cluster.engine.tickets)
+        if cluster and cluster.engine.requests:
+            count = len(cluster.engine.requests)
             log.info("finishing %d requests before exiting; signal again to exit now", count)
             ended = asyncio.Event()
             self._service.observers.append(lambda _: ended.set())
-            while await ended.wait() and cluster.engine.tickets:
+            while await ended.wait() and cluster.engine.requests:
                 ended.clear()
         self._end()
 

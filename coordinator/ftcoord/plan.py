@@ -8,9 +8,9 @@ from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.cluster.cluster import placer_for
 from ftcoord.config import Config
-from ftcoord.engine.lineup import Worker
+from ftcoord.engine.layout import Worker
 from ftcoord.engine.placement import Capacity, DoesNotFit
-from ftcoord.engine.wishes import Wishes
+from ftcoord.engine.stage_policy import StagePolicy
 
 
 def describe_plan(config: Config, memories: Sequence[int]) -> str:
@@ -21,14 +21,14 @@ def describe_plan(config: Config, memories: Sequence[int]) -> str:
     names += [f"worker-{number + 1}" for number in range(len(names), len(memories))]
     workers = [Worker(name, Capacity(size)) for name, size in zip(names, memories, strict=False)]
     try:
-        lineup = Wishes(placer, config.stages, launched=0).choose(workers, lambda *_: True)
+        layout = StagePolicy(placer, config.stages, launched=0).choose(workers, lambda *_: True)
     except DoesNotFit as error:
         raise UserError(f"with this --memory: {error}") from None
 
-    blocks = lineup.placement.blocks
+    blocks = layout.placement.blocks
     context = min(placer.context, blocks * BLOCK_TOKENS)
     table = [["stage", "worker", "layers", "weights", "needs", "with all KV", "offers"]]
-    for worker, stage, role in lineup.seats():
+    for worker, stage, role in layout.assignments():
         weights = placer.weight_bytes(role)
         needs, full = (
             weights + placer.kv_bytes(len(role.layers), count)
@@ -44,6 +44,6 @@ def describe_plan(config: Config, memories: Sequence[int]) -> str:
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
             f"A stage needs its weights and the KV of one whole context, {context} tokens.",
             f"The KV cache holds {blocks * BLOCK_TOKENS} tokens in all.",
-            *(f"{worker.name} is a spare." for worker in workers if worker not in lineup),
+            *(f"{worker.name} is a spare." for worker in workers if worker not in layout),
         ]
     )

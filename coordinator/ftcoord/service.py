@@ -51,7 +51,7 @@ class Generation:
         self._news = asyncio.Event()
         try:
             self._cluster = service.accepting()
-            self._ticket = self._cluster.submit(request, self._receive)
+            self._state = self._cluster.submit(request, self._receive)
         except RequestError as error:
             self._error, self._record.outcome = error, "refused"
             self._close()
@@ -62,7 +62,7 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         if self._unfinished:
-            self._cluster.cancel(self._ticket)
+            self._cluster.cancel(self._state)
             self._close()
 
     def __aiter__(self) -> Self:
@@ -89,14 +89,15 @@ class Generation:
         if record.first_token_s is None:
             record.first_token_s = time.monotonic() - self._began
             record.cached_tokens = update.cached_tokens
-        record.new_tokens += len(update.picks)
-        self._service.tokens_generated += len(update.picks)
+        record.new_tokens += len(update.sampled)
+        self._service.tokens_generated += len(update.sampled)
         # The engine never waits for a reader. What a slow one has not read is merged.
         if (earlier := self._unread.setdefault(update.index, update)) is not update:
-            earlier.picks += update.picks
+            earlier.sampled += update.sampled
             earlier.text += update.text
             earlier.finish, earlier.matched_stop = update.finish, update.matched_stop
-        self._unfinished -= update.finish is not None
+        if update.finish is not None:
+            self._unfinished -= 1
         if not self._unfinished:
             record.outcome = "finished"
             self._close()

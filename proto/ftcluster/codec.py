@@ -8,13 +8,13 @@ import numpy as np
 
 from ftcluster.shards import Role
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Candidate, Opening, Pick, Row, Sampling, Step, StepResult
+from ftcluster.steps import Candidate, Row, SampledToken, Sampling, SequenceStart, Step, StepResult
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
-VERSION = wire.Version(protocol=1, release=version("ftcluster"))
+VERSION = wire.Version(protocol=2, release=version("ftcluster"))
 
-_OPENING_FIELDS = ("sequence", "prompt_length", "output_index", "min_new_tokens", "top", "branches")
+_START_FIELDS = ("sequence", "prompt_length", "output_index", "min_new_tokens", "top", "branches")
 _SAMPLING_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -44,7 +44,7 @@ def encode_step(step: Step) -> wire.Step:
         tokens=b"".join([row.tokens for row in rows]),
         blocks=b"".join([row.blocks for row in rows]),
         copies=array("i", chain.from_iterable(step.copies)).tobytes(),
-        openings=map(_encode_opening, step.openings),
+        starts=map(_encode_start, step.starts),
         hidden_size=0 if step.activations is None else step.activations.shape[1],
         activations=b"" if step.activations is None else step.activations.tobytes(),
     )
@@ -55,7 +55,7 @@ def decode_step(message: wire.Step) -> Step:
         heads = np.frombuffer(message.rows, np.int64).reshape(-1, 6).tolist()
         copies = np.frombuffer(message.copies, np.int32).reshape(-1, 2).tolist()
         tokens, blocks = array("i", message.tokens), array("i", message.blocks)
-        openings = [_decode_opening(opening) for opening in message.openings]
+        starts = [_decode_start(start) for start in message.starts]
         activations = None
         if message.hidden_size:
             shape = len(tokens), message.hidden_size
@@ -73,32 +73,32 @@ def decode_step(message: wire.Step) -> Step:
     if (token, block) != (len(tokens), len(blocks)):
         raise MalformedStep("the rows do not add up to the tokens and blocks")
     pairs = [(source, target) for source, target in copies]
-    return Step(message.epoch, message.number, rows, pairs, openings, activations)
+    return Step(message.epoch, message.number, rows, pairs, starts, activations)
 
 
-def _encode_opening(opening: Opening) -> wire.Opening:
-    sampling = opening.sampling
-    return wire.Opening(
-        history=opening.history.tobytes(),
-        end_ids=opening.end_ids,
+def _encode_start(start: SequenceStart) -> wire.SequenceStart:
+    sampling = start.sampling
+    return wire.SequenceStart(
+        history=start.history.tobytes(),
+        end_ids=start.end_ids,
         logit_bias=dict(sampling.logit_bias),
-        bad_words=[wire.Opening.Word(ids=word) for word in sampling.bad_words],
-        **{name: getattr(opening, name) for name in _OPENING_FIELDS},
+        bad_words=[wire.SequenceStart.Word(ids=word) for word in sampling.bad_words],
+        **{name: getattr(start, name) for name in _START_FIELDS},
         **{name: getattr(sampling, name) for name in _SAMPLING_FIELDS},
     )
 
 
-def _decode_opening(message: wire.Opening) -> Opening:
+def _decode_start(message: wire.SequenceStart) -> SequenceStart:
     sampling = Sampling(
         logit_bias=tuple(sorted(message.logit_bias.items())),
         bad_words=tuple(tuple(word.ids) for word in message.bad_words),
         **{name: getattr(message, name) for name in _SAMPLING_FIELDS},
     )
-    return Opening(
+    return SequenceStart(
         history=array("i", message.history),
         end_ids=tuple(message.end_ids),
         sampling=sampling,
-        **{name: getattr(message, name) for name in _OPENING_FIELDS},
+        **{name: getattr(message, name) for name in _START_FIELDS},
     )
 
 
@@ -106,8 +106,8 @@ def encode_result(result: StepResult) -> wire.StepResult:
     heads: list[int] = []
     candidates: list[tuple[int, float]] = []
     scores: list[float] = []
-    for sequence, picks in result.picks.items():
-        for token, logprob, top, branches in picks:
+    for sequence, sampled in result.sampled.items():
+        for token, logprob, top, branches in sampled:
             heads += (sequence, len(top), len(branches))
             candidates += ((token, logprob), *top)
             for candidate, score in branches:
@@ -116,7 +116,7 @@ def encode_result(result: StepResult) -> wire.StepResult:
     return wire.StepResult(
         epoch=result.epoch,
         number=result.number,
-        picks=heads,
+        sampled=heads,
         tokens=[token for token, _ in candidates],
         logprobs=[logprob for _, logprob in candidates],
         branch_scores=scores,
@@ -125,11 +125,11 @@ def encode_result(result: StepResult) -> wire.StepResult:
 
 def decode_result(message: wire.StepResult) -> StepResult:
     candidates = map(Candidate, message.tokens, message.logprobs)
-    scores, heads = iter(message.branch_scores), iter(message.picks)
-    picks: dict[int, list[Pick]] = {}
+    scores, heads = iter(message.branch_scores), iter(message.sampled)
+    sampled: dict[int, list[SampledToken]] = {}
     for sequence, top_count, branch_count in zip(heads, heads, heads, strict=True):
         chosen = next(candidates)
         top = tuple(islice(candidates, top_count))
         branches = tuple(zip(islice(candidates, branch_count), scores, strict=False))
-        picks.setdefault(sequence, []).append(Pick(*chosen, top, branches))
-    return StepResult(message.epoch, message.number, picks)
+        sampled.setdefault(sequence, []).append(SampledToken(*chosen, top, branches))
+    return StepResult(message.epoch, message.number, sampled)

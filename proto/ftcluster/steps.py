@@ -29,7 +29,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Opening:
+class SequenceStart:
     """All that the sampler must know of a sequence. It travels with its first sampling row."""
 
     sequence: int
@@ -50,7 +50,7 @@ class Row(NamedTuple):
     start: int  # the position of tokens[0]
     tokens: array[int]
     blocks: array[int]  # the KV blocks of positions 0 to end - 1
-    samples: int = 0  # how many trailing positions get a Pick
+    samples: int = 0  # how many trailing positions are sampled
     span: int = 0  # see PrefixMarks
     anchor: int = 0
 
@@ -67,7 +67,7 @@ class Step:
     number: int  # 0 is the probe that proves a new pipeline; the engine counts from 1
     rows: list[Row]
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV blocks: (from, to)
-    openings: list[Opening] = field(default_factory=list)
+    starts: list[SequenceStart] = field(default_factory=list)
     activations: Activations | None = None  # None on the way to the first stage
 
 
@@ -76,7 +76,7 @@ class Candidate(NamedTuple):
     logprob: float  # the model's own, before temperature and penalties
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     """The token that follows a position: drawn, or, inside the prompt, the prompt's own."""
 
     token: int
@@ -89,7 +89,7 @@ class Pick(NamedTuple):
 class StepResult:
     epoch: int
     number: int
-    picks: dict[int, list[Pick]]  # by sequence, for the sampling rows that were not dropped
+    sampled: dict[int, list[SampledToken]]  # by sequence, for rows that were not dropped
 
 
 @dataclass

@@ -115,7 +115,7 @@ def test_a_restart_pulls_nothing_and_a_new_split_only_its_new_layers(source, lla
     assert source.pull(source.shards(range(1, 3))) == stored_bytes(llama, "layers.2.")
 
 
-def test_a_fetch_that_is_abandoned_stops_and_leaves_no_draft(source, llama):
+def test_a_fetch_that_is_abandoned_stops_and_leaves_no_partial_file(source, llama):
     def abandon(done):
         if done > 0.2:
             raise Abandoned

@@ -31,7 +31,7 @@ def test_float32_gives_the_greedy_tokens_of_transformers(cluster, model):
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_split_batch_cache_and_speculation_change_no_bit(cluster, dtype):
     requests = varied_requests(count=4, new_tokens=12, vocabulary=40_000)
-    requests.append({"prompt": STORY * 9, "max_new_tokens": 24})  # chunked, and easily guessed
+    requests.append({"prompt": STORY * 9, "max_new_tokens": 24})  # chunked, and easy to draft
     plain = {"prefix_cache": False, "speculation": False}
     cluster.restart_coordinator(model=SMOL, dtype=dtype, stages=1, **plain)
     expected = alone(cluster, requests)

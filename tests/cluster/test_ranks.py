@@ -96,7 +96,7 @@ def test_stops_and_cancels_under_load_hang_no_rank_and_the_ranks_agree(cluster):
 
 
 @pytest.mark.parametrize(
-    ("seat", "number"),
+    ("place", "number"),
     [
         (1, signal.SIGKILL),
         pytest.param(2, signal.SIGKILL, marks=pytest.mark.slow),
@@ -104,9 +104,9 @@ def test_stops_and_cancels_under_load_hang_no_rank_and_the_ranks_agree(cluster):
         pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
     ],
 )
-def test_the_streams_of_a_lost_rank_finish(cluster, seat, number):
+def test_the_streams_of_a_lost_rank_finish(cluster, place, number):
     before = cluster.wait_ready(stages=2)
-    expected, name = together(cluster, REQUESTS), before.workers[seat].name
+    expected, name = together(cluster, REQUESTS), before.workers[place].name
     slow_down(cluster)
     streams = LiveStreams(cluster, REQUESTS)
     cluster.workers[name].send_signal(number)

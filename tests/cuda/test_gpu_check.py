@@ -50,8 +50,8 @@ def test_a_wrong_token_or_log_probability_counts_as_an_error(tiny_llama):
     reference, prompt = AutoModelForCausalLM.from_pretrained(tiny_llama), [5, 6, 7]
 
     def error(ids, logprobs):
-        picks = [TokenLogprob(id=i, logprob=p) for i, p in zip(ids, logprobs, strict=True)]
-        return worst_error(reference, [Answer(prompt, picks)])
+        sampled = [TokenLogprob(id=i, logprob=p) for i, p in zip(ids, logprobs, strict=True)]
+        return worst_error(reference, [Answer(prompt, sampled)])
 
     ids, logprobs = reference_greedy(tiny_llama, prompt, 4)
     assert error(ids, logprobs) < 1e-4

@@ -13,7 +13,7 @@ import torch
 
 from ftcluster.errors import UserError
 from ftcluster.shards import Role
-from ftcluster.steps import Opening, Row, Sampling
+from ftcluster.steps import Row, Sampling, SequenceStart
 from ftops.cuda import CudaOps
 from ftops.reference import ReferenceOps
 from ftworker.device import open_device
@@ -50,7 +50,7 @@ def make_runner(model, ops, *, blocks=40, role=None, ranks=None, step_tokens=24)
 
 def greedy_step(runner, tokens, computed):
     row = Row(0, computed, array("i", tokens[computed:]), array("i", [1, 0]), 1)
-    history = History(Opening(0, array("i", tokens), len(PROMPT), Sampling()))
+    history = History(SequenceStart(0, array("i", tokens), len(PROMPT), Sampling()))
     return row, partial(runner.sample, [row], None, {0: history})
 
 
@@ -77,7 +77,7 @@ def test_two_stages_give_the_tokens_of_transformers(card, tmp_path, family, dtyp
     assert card.replays == card.synchronisations == 2 * 10
 
 
-def test_any_mix_of_rows_gives_the_picks_of_the_reference(card, llama, monkeypatch):
+def test_any_mix_of_rows_gives_the_tokens_of_the_reference(card, llama, monkeypatch):
     """Rows come, go and vary in length, so a graph finds other steps' leavings in its buffers."""
     monkeypatch.setattr(graphs, "_SIZES", (1, 2, 4, 8, 16))
     runners = [make_runner(llama, ops, blocks=42) for ops in (CudaOps(0), ReferenceOps())]
@@ -91,7 +91,7 @@ def test_any_mix_of_rows_gives_the_picks_of_the_reference(card, llama, monkeypat
         {"sampling": Sampling(), "top": 1},
     ]
     texts = [array("i", rng.choices(range(500), k=96)) for _ in settings]
-    histories = {s: History(Opening(s, texts[s], 9, **settings[s])) for s in range(6)}
+    histories = {s: History(SequenceStart(s, texts[s], 9, **settings[s])) for s in range(6)}
     blocks = [array("i", range(s, 36, 6)) for s in range(6)]
     unused = list(range(36, 42))
     computed, replayed = [0] * 6, set()

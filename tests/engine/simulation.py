@@ -15,11 +15,11 @@ from ftcluster.spec import BLOCK_TOKENS
 from ftcluster.steps import Sampling, StepResult
 from ftcoord.engine.control import Control
 from ftcoord.engine.engine import Engine, Policy
-from ftcoord.engine.lineup import Worker
+from ftcoord.engine.layout import Worker
 from ftcoord.engine.placement import Capacity
 from ftcoord.engine.request import Request
 from ftcoord.engine.scheduler import largest_step
-from ftcoord.engine.wishes import Wishes
+from ftcoord.engine.stage_policy import StagePolicy
 from ftcoord.errors import FailedPrecondition, Internal, RequestError, ResourceExhausted
 from ftworker.stage import Counters, Stage
 from ftworker.validation import Bounds, check_step
@@ -32,9 +32,9 @@ MOST_EVENTS = 300_000
 @dataclass
 class Client:
     request: Request
-    ticket: object = None
+    state: object = None
     outputs: dict = field(default_factory=lambda: defaultdict(list))
-    prompt_picks: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     finished: int = 0
     error: RequestError | None = None
     cancelled: bool = False
@@ -44,8 +44,10 @@ class Client:
         if isinstance(update, RequestError):
             self.error = update
             return
-        self.outputs[update.index] += [(pick.token, pick.logprob) for pick in update.picks]
-        self.prompt_picks += [(pick.token, pick.logprob) for pick in update.prompt_picks]
+        self.outputs[update.index] += [(sample.token, sample.logprob) for sample in update.sampled]
+        self.prompt_logprobs += [
+            (sample.token, sample.logprob) for sample in update.prompt_logprobs
+        ]
         self.finished += update.finish is not None
 
 
@@ -72,8 +74,8 @@ class Simulation:
         placer = symbolic.make_placer(self.spec, kv_cache_tokens=self.blocks * BLOCK_TOKENS)
         policy = Policy(self.max_running, 100, rng.random() < 0.7, rng.random() < 0.7)
         self.engine = Engine(policy, placer.context)
-        wishes = Wishes(placer, rng.choice([stages, "auto"]), stages)
-        self.control = Control(self.engine, wishes, self, 1, note=lambda _: None)
+        stage_policy = StagePolicy(placer, rng.choice([stages, "auto"]), stages)
+        self.control = Control(self.engine, stage_policy, self, 1, note=lambda _: None)
         self.queues, self.paces = defaultdict(deque), defaultdict(lambda: 10 ** rng.uniform(-1, 1))
         self.processes, self.clients, self.now = {}, [], 0.0
         self.stems = [[rng.randrange(POISON) for _ in range(60)] for _ in range(2)]
@@ -96,7 +98,7 @@ class Simulation:
             if moving := [name for name, queue in self.queues.items() if queue]:
                 (name,) = self.random.choices(moving, [self.paces[name] for name in moving])
                 self.queues[name].popleft()()
-                if self.faults_left and self.engine.tickets and self.random.random() < 0.01:
+                if self.faults_left and self.engine.requests and self.random.random() < 0.01:
                     self.faults_left -= 1
                     self._disturb()
             elif not self._pass_time():
@@ -113,13 +115,13 @@ class Simulation:
 
     def _check(self):
         assert self.control.ready, self.control.reason
-        assert not self.engine.tickets, "hang: a request never ended"
+        assert not self.engine.requests, "hang: a request never ended"
         scheduler = self.engine.scheduler
         assert not scheduler.in_flight, "hang: a step never came back"
-        scheduler.books.pool.audit()
-        assert scheduler.books.pool.used == scheduler.seats_taken == self.engine.queued == 0
-        for seat in self.control.active.lineup.seats():
-            stage = self.processes[seat.worker].stage
+        scheduler.kv.pool.audit()
+        assert scheduler.kv.pool.used == scheduler.running_sequences == self.engine.queued == 0
+        for assignment in self.control.active.layout.assignments():
+            stage = self.processes[assignment.worker].stage
             assert not (stage.live or stage.stopped or stage.histories), "a stage leaked"
         for client in self.clients:
             self._check_client(client)
@@ -146,7 +148,7 @@ class Simulation:
         if request.prompt_logprobs and client.outputs:
             states = [symbolic.state_of(request.prompt[:n]) for n in range(1, len(request.prompt))]
             pairs = zip(states, request.prompt[1:], strict=True)
-            assert client.prompt_picks == [(t, symbolic.logprob(state, t)) for state, t in pairs]
+            assert client.prompt_logprobs == [(t, symbolic.logprob(state, t)) for state, t in pairs]
 
     # Clients
 
@@ -166,7 +168,7 @@ class Simulation:
             beam_width=width,
         )
         self.clients.append(client := Client(request))
-        client.ticket = self.engine.submit(request, client.hear)
+        client.state = self.engine.submit(request, client.hear)
         if rng.random() < 0.3:
             for _ in range(rng.randrange(30)):
                 self._post(("cancel", id(client)), lambda: None)
@@ -175,7 +177,7 @@ class Simulation:
 
     def _cancel(self, client):
         client.cancelled = client.finished < client.request.n and not client.error
-        self.engine.cancel(client.ticket)
+        self.engine.cancel(client.state)
 
     # Faults
 
@@ -222,13 +224,15 @@ class Simulation:
             ("up", process.worker), lambda: process.worker in self.control.workers and event()
         )
 
-    def prepare(self, plan, seat):
+    def prepare(self, plan, assignment):
         self._order(
-            seat.worker, self._tell, partial(self.control.prepared, seat.worker, plan.epoch)
+            assignment.worker,
+            self._tell,
+            partial(self.control.prepared, assignment.worker, plan.epoch),
         )
 
-    def assign(self, plan, seat):
-        self._order(seat.worker, self._compute, self._load, plan, seat)
+    def assign(self, plan, assignment):
+        self._order(assignment.worker, self._compute, self._load, plan, assignment)
 
     def release(self, worker):
         self._order(worker, lambda process: setattr(process, "epoch", 0))
@@ -244,15 +248,17 @@ class Simulation:
             for _ in range(self.random.choice([1, 1, 1, 2])):
                 self._order(worker, lambda p: p.epoch == stop.epoch and p.stage.stop(stop))
 
-    def _load(self, process, plan, seat):
-        later = plan.lineup.groups[seat.stage + 1 :]
+    def _load(self, process, plan, assignment):
+        later = plan.layout.groups[assignment.stage + 1 :]
         process.epoch, process.link_up = plan.epoch, True
         process.next = later[0][0] if later else None
         process.stage = self.stage_type(SymbolicCompute(), process.counters, last=not later)
-        tokens = largest_step(plan.lineup.placement.step_tokens, self.max_running, 0)
+        tokens = largest_step(plan.layout.placement.step_tokens, self.max_running, 0)
         sizes = self.blocks, tokens, self.max_running, self.blocks * BLOCK_TOKENS
-        process.bounds = Bounds(self.spec, *sizes, takes_activations=seat.stage > 0)
-        self._tell(process, partial(self.control.assigned, seat.worker, plan.epoch, self.blocks))
+        process.bounds = Bounds(self.spec, *sizes, takes_activations=assignment.stage > 0)
+        self._tell(
+            process, partial(self.control.assigned, assignment.worker, plan.epoch, self.blocks)
+        )
 
     def _run(self, process, message):
         def meanwhile(_):

@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 
 from ftcluster.spec import BLOCK_TOKENS, ModelSpec
-from ftcluster.steps import Candidate, Pick
+from ftcluster.steps import Candidate, SampledToken
 from ftcoord.engine.placement import Placer
 
 VOCABULARY, LAYERS, POISON = 12, 8, 11
@@ -47,7 +47,7 @@ def logprob(state, token):
 
 
 def next_token(state, last, seed):
-    """Mostly a function of the last token, so that guesses often hold and sometimes miss."""
+    """Mostly a function of the last token, so that drafts often hold and sometimes miss."""
     return (3 * last + 1) % POISON if state % 5 else hash((state, seed)) % POISON
 
 
@@ -88,18 +88,18 @@ class SymbolicCompute:
 
     def sample(self, rows, activations, histories):
         self.forward(rows, activations)
-        picks = []
+        sampled = []
         for row in rows:
             for position in range(row.end - row.samples + 1, row.end + 1):
                 history, state = histories[row.sequence], self._read(row, position - 1)[1]
                 assert state_of(history.tokens[:position]) == state, "wrong history"
-                opening, token = history.opening, history.given(position)
+                start, token = history.start, history.given(position)
                 if token is None:
-                    seed = (opening.sampling.seed, opening.output_index)
+                    seed = (start.sampling.seed, start.output_index)
                     token = next_token(state, history.tokens[position - 1], seed)
-                branches = tuple((c, c.logprob) for c in ranked(state)[: opening.branches])
-                picks.append(Pick(token, logprob(state, token), (), branches))
-        return picks
+                branches = tuple((c, c.logprob) for c in ranked(state)[: start.branches])
+                sampled.append(SampledToken(token, logprob(state, token), (), branches))
+        return sampled
 
     def _slot(self, row, position):
         return row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS

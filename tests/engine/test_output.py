@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftcluster.steps import Pick
+from ftcluster.steps import SampledToken
 from ftcoord.engine.output import Output
 from ftcoord.engine.request import Finish, Request, Update
 
@@ -27,7 +27,7 @@ def follow(tokens, **settings):
     output, updates = Output(Request("", [0], detokenizer=Spelling, **settings)), []
     for token in tokens:
         updates.append(update := Update(0))
-        output.add(Pick(token, 0.0), len(tokens), update)
+        output.add(SampledToken(token, 0.0), len(tokens), update)
         if update.finish:
             return updates
     raise AssertionError("it never finished")

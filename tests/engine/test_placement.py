@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftcluster.shards import Role
-from ftcoord.engine.lineup import Worker, choose
+from ftcoord.engine.layout import Worker, choose
 from ftcoord.engine.placement import Capacity, DoesNotFit
 from tests.engine.symbolic import make_placer, make_spec
 
@@ -19,22 +19,22 @@ def counts(placement):
     return [len(layers) for layers in placement.layers]
 
 
-def line_up(placer, workers, most=1000, broken=()):
+def lay_out(placer, workers, most=1000, broken=()):
     def linked(one, other):
         return {one.name, other.name} not in broken
 
     return choose(placer, workers, linked, 1, min(most, placer.spec.layers))
 
 
-def names(lineup):
-    return ["".join(worker.name for worker in group) for group in lineup.groups]
+def names(layout):
+    return ["".join(worker.name for worker in group) for group in layout.groups]
 
 
 @examples
 @given(st.integers(1, 130), st.lists(st.floats(1e9, 1e13), min_size=1, max_size=70))
 def test_any_layers_over_any_workers_are_each_covered_once(layers, speeds):
     workers = [Worker(str(n), Capacity(1 << 40, speed, speed)) for n, speed in enumerate(speeds)]
-    ranges = line_up(make_placer(make_spec(layers)), workers).placement.layers
+    ranges = lay_out(make_placer(make_spec(layers)), workers).placement.layers
     assert list(chain(*ranges)) == list(range(layers))
     assert all(ranges) and len(ranges) == min(layers, len(workers))
 
@@ -88,25 +88,25 @@ def test_the_tightest_stage_sets_the_kv_capacity():
 def test_workers_on_one_device_divide_its_memory():
     placer = make_placer(make_spec(4), layer_values=1 << 28, table_values=0)
     apart = [Worker(name, Capacity(3 << 30), shared_memory=name) for name in "ab"]
-    assert counts(line_up(placer, apart).placement) == [2, 2]
+    assert counts(lay_out(placer, apart).placement) == [2, 2]
     with pytest.raises(DoesNotFit):
-        line_up(placer, [Worker(name, Capacity(3 << 30), shared_memory="x") for name in "ab"])
+        lay_out(placer, [Worker(name, Capacity(3 << 30), shared_memory="x") for name in "ab"])
 
 
 def test_a_spare_fills_the_gap_and_nobody_else_moves():
     held = {"c": range(6, 8), "spare": None, "a": range(3)}
     workers = [Worker(name, ROOMY, holds=layers and Role(layers)) for name, layers in held.items()]
-    lineup = line_up(make_placer(make_spec(8)), workers)
-    assert (names(lineup), counts(lineup.placement)) == (["a", "spare", "c"], [3, 3, 2])
+    layout = lay_out(make_placer(make_spec(8)), workers)
+    assert (names(layout), counts(layout.placement)) == (["a", "spare", "c"], [3, 3, 2])
 
 
 def test_a_broken_link_is_routed_around():
     workers = [Worker(name, ROOMY) for name in "abc"]
-    order = names(line_up(make_placer(make_spec()), workers, broken=[{"a", "b"}]))
+    order = names(lay_out(make_placer(make_spec()), workers, broken=[{"a", "b"}]))
     assert order in (["a", "c", "b"], ["b", "c", "a"])
 
 
 def test_a_stages_ranks_share_a_host_where_they_can():
     placer = make_placer(make_spec(heads=2, kv_heads=2, mlp_size=2), ranks=2)
     workers = [Worker(name, ROOMY, host) for name, host in zip("abcde", "12321", strict=True)]
-    assert sorted(names(line_up(placer, workers))) == ["ae", "bd"]
+    assert sorted(names(lay_out(placer, workers))) == ["ae", "bd"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ftcluster.steps import Pick, Step, StepResult
+from ftcluster.steps import SampledToken, Step, StepResult
 from ftcoord.engine.engine import Engine, Policy
 from ftcoord.engine.request import Request
 from ftcoord.engine.scheduler import Pipeline
@@ -25,8 +25,8 @@ def poll(engine):
 
 
 def answer(engine, step):
-    picks = {row.sequence: [Pick(1, 0.0)] * row.samples for row in step.rows}
-    engine.on_result(StepResult(step.epoch, step.number, picks))
+    sampled = {row.sequence: [SampledToken(1, 0.0)] * row.samples for row in step.rows}
+    engine.on_result(StepResult(step.epoch, step.number, sampled))
 
 
 def chunks_of(engine, prompt):

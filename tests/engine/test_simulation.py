@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ftcoord.engine.kv_manager import KvManager
 from ftcoord.engine.scheduler import Scheduler
-from ftcoord.engine.sequences import Sequences
 from ftworker.stage import Stage
 from tests.engine.simulation import Simulation
 
@@ -61,8 +61,8 @@ def test_it_catches_a_stage_that_keeps_a_late_stop():
 
 
 def test_it_catches_beams_that_write_to_a_block_they_have_not_copied(monkeypatch):
-    advance = Sequences.advance
-    monkeypatch.setattr(Sequences, "advance", lambda self, sequence, _: advance(self, sequence, []))
+    advance = KvManager.advance
+    monkeypatch.setattr(KvManager, "advance", lambda self, sequence, _: advance(self, sequence, []))
     with pytest.raises(AssertionError, match=r"stale block|never written"):
         run_until_caught()
 
@@ -79,6 +79,6 @@ def test_its_schedules_reach_the_hard_cases(monkeypatch):
     clients = [client for run in runs for client in run.clients]
     assert any(preempted)
     assert any(p.counters.rows_skipped for run in runs for p in run.processes.values())
-    assert any(client.ticket.cached_tokens for client in clients)
+    assert any(client.state.cached_tokens for client in clients)
     assert any(client.cancelled and client.outputs for client in clients)
     assert any(Simulation(seed, 3, faults=3).run().control.failovers for seed in range(30))

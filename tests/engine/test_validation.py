@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 
 from ftcluster import codec
-from ftcluster.steps import Opening, Row, Sampling, Step
+from ftcluster.steps import Row, Sampling, SequenceStart, Step
 from ftworker.validation import Bounds, check_step
 from tests.engine.symbolic import VOCABULARY, make_spec
 
 BOUNDS = Bounds(make_spec(hidden_size=3), 4, 8, 2, 32, takes_activations=True)
 ROW = Row(1, 15, array("i", [1, 2]), array("i", [3, 0]), samples=1)
-OPENING = Opening(1, array("i", [5] * 17), 17, Sampling(0.5, logit_bias=((2, 1.5),)), end_ids=(3,))
-STEP = Step(7, 1, [ROW], [(1, 2)], [OPENING], np.ones((2, 3), np.float32))
+START = SequenceStart(
+    1, array("i", [5] * 17), 17, Sampling(0.5, logit_bias=((2, 1.5),)), end_ids=(3,)
+)
+STEP = Step(7, 1, [ROW], [(1, 2)], [START], np.ones((2, 3), np.float32))
 
 
 def receive(message):
@@ -26,8 +28,8 @@ def with_row(**changes):
     return replace(STEP, rows=[ROW._replace(**changes)])
 
 
-def with_opening(**changes):
-    return replace(STEP, openings=[replace(OPENING, **changes)])
+def with_start(**changes):
+    return replace(STEP, starts=[replace(START, **changes)])
 
 
 def test_a_good_step_arrives_as_it_was_sent():
@@ -53,11 +55,11 @@ def test_a_good_step_arrives_as_it_was_sent():
         (replace(STEP, activations=None), "activations"),
         (replace(STEP, activations=np.ones((2, 4), np.float32)), "activations"),
         (replace(STEP, activations=np.ones((3, 3), np.float32)), "wrong size"),
-        (with_opening(end_ids=(VOCABULARY,)), "unknown token"),
-        (with_opening(prompt_length=18), "without a prompt"),
-        (with_opening(top=VOCABULARY + 1), "too many candidates"),
-        (with_opening(sampling=Sampling(float("nan"))), "out of range"),
-        (with_opening(sampling=Sampling(bad_words=((),))), "empty bad word"),
+        (with_start(end_ids=(VOCABULARY,)), "unknown token"),
+        (with_start(prompt_length=18), "without a prompt"),
+        (with_start(top=VOCABULARY + 1), "too many candidates"),
+        (with_start(sampling=Sampling(float("nan"))), "out of range"),
+        (with_start(sampling=Sampling(bad_words=((),))), "empty bad word"),
     ],
 )
 def test_a_bad_step_is_refused(step, complaint):

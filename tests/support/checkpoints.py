@@ -13,7 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ftcluster.shards import Role
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Opening, Row, Sampling
+from ftcluster.steps import Row, Sampling, SequenceStart
 from ftcoord.checkpoints import open_checkpoint
 from ftcoord.config import Config
 from ftworker.history import History
@@ -167,12 +167,12 @@ class LocalModel:
             anchor = next(tokens.index(mask) for mask in marks.masks if mask in tokens)
         for _ in range(n):
             rows = [Row(0, computed, tokens[computed:], blocks, 1, span, anchor)]
-            history = History(Opening(0, tokens[:], len(prompt_ids), Sampling()))
+            history = History(SequenceStart(0, tokens[:], len(prompt_ids), Sampling()))
             activations = None
             for runner in self.runners[:-1]:
                 activations = runner.forward(rows, activations)
-            [pick] = self.runners[-1].sample(rows, activations, {0: history})
+            [sample] = self.runners[-1].sample(rows, activations, {0: history})
             computed = len(tokens)
-            tokens.append(pick.token)
-            logprobs.append(pick.logprob)
+            tokens.append(sample.token)
+            logprobs.append(sample.logprob)
         return tokens[len(prompt_ids) :].tolist(), logprobs

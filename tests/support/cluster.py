@@ -170,7 +170,7 @@ class Cluster:
         )
 
     def stages(self):
-        """The status of each worker that has a seat, in the pipeline's order."""
+        """The status of each worker that has an assignment, in the pipeline's order."""
         return [worker for worker in self.status().workers if worker.HasField("stage")]
 
     def wait_until(self, condition, timeout_s=PATIENCE_S):

@@ -32,8 +32,8 @@ NUMPY = {
 def model(tmp_path_factory):
     folder = tiny_checkpoint("gpt2", tmp_path_factory.mktemp("model"))
     # These must not reach a Triton request, whose defaults are FasterTransformer's.
-    wishes = {"do_sample": True, "temperature": 5, "top_k": 3, "repetition_penalty": 9}
-    (folder / "generation_config.json").write_text(json.dumps(wishes | {"eos_token_id": END_ID}))
+    defaults = {"do_sample": True, "temperature": 5, "top_k": 3, "repetition_penalty": 9}
+    (folder / "generation_config.json").write_text(json.dumps(defaults | {"eos_token_id": END_ID}))
     return folder
 
 

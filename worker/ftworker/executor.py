@@ -41,7 +41,7 @@ class Model:
 
 
 class Coordinator(Protocol):
-    """The membership under which a seat was given."""
+    """The membership under which a stage was assigned."""
 
     dialer: Dialer
     own_host: str
@@ -54,12 +54,12 @@ class Superseded(Exception):
     """A newer plan has made this work pointless."""
 
 
-class Seat:
+class LoadedStage:
     """All that a worker has for one epoch, except its weights."""
 
     def __init__(self, coordinator: Coordinator, order: wire.Assign, device: torch.device) -> None:
-        self.coordinator, self.order, self.epoch = coordinator, order, order.seat.epoch
-        self.role = codec.decode_role(order.seat.role)
+        self.coordinator, self.order, self.epoch = coordinator, order, order.prepared.epoch
+        self.role = codec.decode_role(order.prepared.role)
         self.group = Group(self.role, device) if self.role.ranks > 1 else None
         self.stage: Stage | None = None  # with `bounds`, set once it is loaded
         self.bounds: Bounds | None = None
@@ -88,7 +88,7 @@ class Executor:
     def __init__(self, ops: Ops, weights: WeightStore) -> None:
         self._ops, self._weights = ops, weights
         self.counters = Counters()
-        self.seat: Seat | None = None
+        self.loaded: LoadedStage | None = None
         self.holds: tuple[str, Role] | None = None  # a model's id, and what is loaded of it
         self.load_progress = 0.0
         self.computing = False
@@ -98,38 +98,38 @@ class Executor:
         threading.Thread(target=self._work, name="compute", daemon=True).start()
 
     def assign(self, coordinator: Coordinator, model: Model, order: wire.Assign) -> None:
-        self.vacate()
-        seat = self.seat = Seat(coordinator, order, self._ops.device)
-        self._tasks.put(partial(self._attempt, seat, partial(self._load, seat, model)))
+        self.end_epoch()
+        loaded = self.loaded = LoadedStage(coordinator, order, self._ops.device)
+        self._tasks.put(partial(self._attempt, loaded, partial(self._load, loaded, model)))
 
-    def vacate(self) -> None:
+    def end_epoch(self) -> None:
         """End the epoch: its queued steps are skipped, and the weights stay."""
-        seat, self.seat = self.seat, None
-        if seat:
-            seat.closed = True
-            if seat.group:
-                seat.group.close()
-            self._tasks.put(seat.free)
+        loaded, self.loaded = self.loaded, None
+        if loaded:
+            loaded.closed = True
+            if loaded.group:
+                loaded.group.close()
+            self._tasks.put(loaded.free)
 
     def release(self) -> None:
         """Become a spare."""
-        self.vacate()
+        self.end_epoch()
         self._tasks.put(self._unload)
 
     def receive(self, message: wire.Step) -> None:
         """Queue a step, from any thread. One of another epoch is a straggler, and is discarded."""
-        seat = self.seat
-        if seat is None or seat.bounds is None or seat.epoch != message.epoch:
+        loaded = self.loaded
+        if loaded is None or loaded.bounds is None or loaded.epoch != message.epoch:
             return
         step = codec.decode_step(message)
-        check_step(step, seat.bounds)
-        if step.number != seat.expected_step:
-            raise codec.MalformedStep(f"step {step.number} came in place of {seat.expected_step}")
-        seat.expected_step += 1
-        self._tasks.put(partial(self._attempt, seat, partial(self._run, seat, step)))
+        check_step(step, loaded.bounds)
+        if step.number != loaded.expected_step:
+            raise codec.MalformedStep(f"step {step.number} came in place of {loaded.expected_step}")
+        loaded.expected_step += 1
+        self._tasks.put(partial(self._attempt, loaded, partial(self._run, loaded, step)))
 
     def stop(self, stop: Stop) -> None:
-        if (seat := self.seat) and seat.epoch == stop.epoch and (stage := seat.stage):
+        if (loaded := self.loaded) and loaded.epoch == stop.epoch and (stage := loaded.stage):
             stage.stop(stop)
 
     def is_sound(self, timeout_s: float) -> bool:
@@ -157,27 +157,27 @@ class Executor:
         while True:
             self._tasks.get()()
 
-    def _attempt(self, seat: Seat, task: Callable[[], None]) -> None:
+    def _attempt(self, loaded: LoadedStage, task: Callable[[], None]) -> None:
         try:
-            if not seat.closed:
+            if not loaded.closed:
                 task()
         except Superseded:
             pass
         except RanksLost as error:
-            name = seat.coordinator.dialer.name
-            seat.report_link("", f"{name} lost touch with the other ranks of its stage: {error}")
+            name = loaded.coordinator.dialer.name
+            loaded.report_link("", f"{name} lost touch with the other ranks of its stage: {error}")
         except Exception as error:
-            if not seat.closed:
-                seat.coordinator.fail(error)
+            if not loaded.closed:
+                loaded.coordinator.fail(error)
         finally:
             self.computing = False
 
-    def _load(self, seat: Seat, model: Model) -> None:
-        role, order, coordinator = seat.role, seat.order, seat.coordinator
+    def _load(self, loaded: LoadedStage, model: Model) -> None:
+        role, order, coordinator = loaded.role, loaded.order, loaded.coordinator
 
         def report(share: float) -> None:
             self.load_progress = (1 + share) / 2  # fetching was the first half
-            if seat.closed:
+            if loaded.closed:
                 raise Superseded
 
         began = time.perf_counter()
@@ -190,28 +190,28 @@ class Executor:
         decoder.load(parts, report)
         linux.return_freed_memory()
 
-        if seat.group:
+        if loaded.group:
             rendezvous = coordinator.dialer.resolve(order.rendezvous)
-            seat.group.connect(rendezvous, coordinator.own_host, seat.epoch)
+            loaded.group.connect(rendezvous, coordinator.own_host, loaded.epoch)
         sizes = {key: getattr(order, key) for key in ("step_tokens", "step_rows", "max_context")}
         runner = Runner(
             decoder,
             blocks=order.blocks,
-            ranks=seat.group or Alone(),
+            ranks=loaded.group or Alone(),
             progressed=self._progressed,
             **sizes,
         )
-        link = partial(Link, coordinator.dialer, counters=self.counters, failed=seat.report_link)
-        seat.next = link(order.seat.next) if order.seat.HasField("next") else None
-        seat.followers = [link(peer) for peer in order.seat.followers]
-        seat.stage = Stage(runner, self.counters, last=decoder.head is not None)
+        link = partial(Link, coordinator.dialer, counters=self.counters, failed=loaded.report_link)
+        loaded.next = link(order.prepared.next) if order.prepared.HasField("next") else None
+        loaded.followers = [link(peer) for peer in order.prepared.followers]
+        loaded.stage = Stage(runner, self.counters, last=decoder.head is not None)
         takes_activations = role.rank == 0 and role.layers.start > 0
-        seat.bounds = Bounds(
+        loaded.bounds = Bounds(
             model.spec, runner.blocks, takes_activations=takes_activations, **sizes
         )
         first, last, took = role.layers[0], role.layers[-1], time.perf_counter() - began
         log.info("took up layers %d-%d in %.1f s", first, last, took)
-        assigned = wire.Assigned(epoch=seat.epoch, blocks=runner.blocks)
+        assigned = wire.Assigned(epoch=loaded.epoch, blocks=runner.blocks)
         coordinator.send(wire.WorkerMessage(assigned=assigned))
 
     def _unload(self) -> None:
@@ -220,18 +220,21 @@ class Executor:
         linux.return_freed_memory()
         torch.cuda.empty_cache()
 
-    def _run(self, seat: Seat, step: Step) -> None:
-        assert seat.stage is not None
+    def _run(self, loaded: LoadedStage, step: Step) -> None:
+        assert loaded.stage is not None
         self.progress += 1
         self.computing, began = True, time.perf_counter()
-        output = seat.stage.execute(step) if seat.role.rank else seat.stage.run(step, seat.share)
+        if loaded.role.rank == 0:
+            output = loaded.stage.run(step, loaded.share)
+        else:
+            output = loaded.stage.execute(step)
         self.counters.busy_s += time.perf_counter() - began
-        if seat.closed:
+        if loaded.closed:
             return  # closing aborts NCCL, whose collectives then end with wrong sums and no error
         if isinstance(output, StepResult):
-            seat.coordinator.send(wire.WorkerMessage(result=codec.encode_result(output)))
-        elif seat.next:
-            seat.next.send(output)
+            loaded.coordinator.send(wire.WorkerMessage(result=codec.encode_result(output)))
+        elif loaded.next:
+            loaded.next.send(output)
 
     def _progressed(self) -> None:
         self.progress += 1

@@ -64,7 +64,7 @@ class Session:
             self._preparing = None
             self._outbox.put(None)
             orders.cancel()
-            self._executor.vacate()
+            self._executor.end_epoch()
 
     def send(self, message: wire.WorkerMessage) -> None:
         self._outbox.put(message)
@@ -132,8 +132,8 @@ class Session:
             self.fail(error)
 
     def _report(self) -> None:
-        executor, seat = self._executor, self._executor.seat
-        stage = seat.stage if seat else None
+        executor, loaded = self._executor, self._executor.loaded
+        stage = loaded.stage if loaded else None
         heartbeat = wire.Heartbeat(
             live_sequences=len(stage.live) if stage else 0,
             weight_bytes_received=self._weights.bytes_received,
@@ -148,9 +148,9 @@ class Session:
         progress, stalled_s = -1, 0.0
         while not self._ended.wait(period_s):
             self._report()
-            seat = executor.seat
-            waiting_for_others = seat and seat.group and seat.group.waiting
+            loaded = executor.loaded
+            waiting_for_others = loaded and loaded.group and loaded.group.waiting
             still = executor.computing and executor.progress == progress and not waiting_for_others
             progress, stalled_s = executor.progress, stalled_s + period_s if still else 0.0
-            if seat and stalled_s > seat.order.stall_timeout_s:
+            if loaded and stalled_s > loaded.order.stall_timeout_s:
                 self.fail(Stuck(f"a step has been stuck for {stalled_s:.1f} s"))

@@ -16,7 +16,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ftcluster.steps import Activations, Pick, Row, Step, StepResult, Stop
+from ftcluster.steps import Activations, Row, SampledToken, Step, StepResult, Stop
 from ftworker.history import History
 
 
@@ -25,7 +25,7 @@ class Compute(Protocol):
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations: ...
     def sample(
         self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
-    ) -> list[Pick]: ...
+    ) -> list[SampledToken]: ...
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Stage:
         with self._lock:
             step = self._without_stopped(step)
             self.live.update(row.sequence for row in step.rows if step.number)
-        share(replace(step, openings=[], activations=None))
+        share(replace(step, starts=[], activations=None))
         output = self.execute(step)
         with self._lock:
             self._finished = step.number
@@ -82,13 +82,13 @@ class Stage:
 
     def _sample(self, step: Step) -> StepResult:
         rows, histories = step.rows, self.histories
-        for opening in step.openings:
-            histories[opening.sequence] = History(opening)
+        for start in step.starts:
+            histories[start.sequence] = History(start)
         sampling = [row for row in rows if row.samples]
         for row in sampling:
             histories[row.sequence].extend(row)
-        picks = iter(self._compute.sample(rows, step.activations, histories) if rows else ())
-        by_sequence = {row.sequence: list(islice(picks, row.samples)) for row in sampling}
+        sampled = iter(self._compute.sample(rows, step.activations, histories) if rows else ())
+        by_sequence = {row.sequence: list(islice(sampled, row.samples)) for row in sampling}
         return StepResult(step.epoch, step.number, by_sequence)
 
     def _without_stopped(self, step: Step) -> Step:
@@ -99,9 +99,9 @@ class Stage:
         activations = step.activations
         if activations is not None:
             activations = activations[np.repeat(kept, [len(row.tokens) for row in step.rows])]
-        openings = [opening for opening in step.openings if opening.sequence not in self.stopped]
+        starts = [start for start in step.starts if start.sequence not in self.stopped]
         rows = list(compress(step.rows, kept))
-        return replace(step, rows=rows, openings=openings, activations=activations)
+        return replace(step, rows=rows, starts=starts, activations=activations)
 
     def _release(self) -> None:
         for sequence in [s for s, last in self.stopped.items() if last <= self._finished]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ftcluster.codec import MalformedStep
 from ftcluster.spec import ModelSpec
-from ftcluster.steps import Opening, Step
+from ftcluster.steps import SequenceStart, Step
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ def check_step(step: Step, bounds: Bounds) -> None:
     shape = None if step.activations is None else step.activations.shape
     expected = (len(tokens), spec.hidden_size) if bounds.takes_activations and rows else None
     _require(shape == expected, f"has activations of shape {shape}, not {expected}")
-    for opening in step.openings:
-        _check_opening(opening, spec.vocab_size)
+    for start in step.starts:
+        _check_start(start, spec.vocab_size)
 
 
-def _check_opening(opening: Opening, vocabulary: int) -> None:
-    sampling = opening.sampling
-    named = [*opening.end_ids, *chain(*sampling.bad_words), *dict(sampling.logit_bias)]
-    known = np.frombuffer(opening.history, np.uint32).max(initial=0) < vocabulary
+def _check_start(start: SequenceStart, vocabulary: int) -> None:
+    sampling = start.sampling
+    named = [*start.end_ids, *chain(*sampling.bad_words), *dict(sampling.logit_bias)]
+    known = np.frombuffer(start.history, np.uint32).max(initial=0) < vocabulary
     _require(known and all(0 <= i < vocabulary for i in named), "names an unknown token")
-    _require(0 < opening.prompt_length <= len(opening.history), "has a history without a prompt")
+    _require(0 < start.prompt_length <= len(start.history), "has a history without a prompt")
     _require(all(sampling.bad_words), "has an empty bad word")
-    _require(max(opening.top, opening.branches) <= vocabulary, "asks for too many candidates")
+    _require(max(start.top, start.branches) <= vocabulary, "asks for too many candidates")
     in_range = 0 <= sampling.temperature < math.inf and sampling.top_k >= 0
     in_range &= 0 <= sampling.top_p <= 1 and 0 <= sampling.min_p <= 1
     _require(in_range, "has a sampling setting out of range")

@@ -111,7 +111,7 @@ class WeightStore:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with cache_lock(path.parent / "locks" / f"{path.name}.lock", lambda _: report(0)):
                     if not _has_size(path, size):
-                        # The draft vanishes if it is pruned, or another writer finishes first.
+                        # The file vanishes if it is pruned, or another writer finishes first.
                         with suppress(FileNotFoundError), _appearing(path) as file:
                             self._receive(manifest, shard, file, report)
 
@@ -160,14 +160,14 @@ def _has_size(path: Path, size: int) -> bool:
 def _appearing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all, then clear away what killed writers left.
 
-    Not before: where locks do nothing, two writers would keep deleting each other's drafts.
+    Not before: where locks do nothing, two writers would keep deleting each other's files.
     """
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             yield file
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     for stray in path.parent.glob(f"{path.name}.*.partial"):
         stray.unlink(missing_ok=True)

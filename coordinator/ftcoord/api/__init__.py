@@ -1,1 +1,1 @@
-"""The clients' ports. Each protocol turns its request into a `Draft`, and updates into answers."""
+"""The clients' ports. Each protocol turns its request into RequestParams, and spells answers."""

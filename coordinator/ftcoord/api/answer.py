@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, Sequence
 from dataclasses import dataclass, field
 
-from ftcluster.steps import Pick
+from ftcluster.steps import SampledToken
 from ftcoord.api.replies import Reply, ReplyParser
 from ftcoord.engine.request import Finish, Request, Update
 
@@ -13,14 +13,14 @@ class Output:
     """A stretch of one output: what is new in it, or the whole of it."""
 
     index: int
-    picks: list[Pick] = field(default_factory=list)
+    sampled: list[SampledToken] = field(default_factory=list)
     reply: Reply = field(default_factory=Reply)
     finish: Finish | None = None
     matched_stop: str | None = None
     score: float | None = None
 
     def extend(self, later: "Output") -> None:
-        self.picks += later.picks
+        self.sampled += later.sampled
         self.reply.text += later.reply.text
         self.reply.reasoning += later.reply.reasoning
         self.reply.tool_calls += later.reply.tool_calls
@@ -31,21 +31,21 @@ class Answer:
     def __init__(self, request: Request, parsers: Sequence[ReplyParser] = ()) -> None:
         """`parsers` has one for each output of a chat, and is empty otherwise."""
         self.request = request
-        self.prompt_picks: list[Pick] = []
+        self.prompt_logprobs: list[SampledToken] = []
         self.cached_tokens = 0
         self.new_tokens = 0
         self._parsers = parsers
 
     def add(self, update: Update) -> Output:
-        self.prompt_picks += update.prompt_picks
+        self.prompt_logprobs += update.prompt_logprobs
         self.cached_tokens += update.cached_tokens
-        self.new_tokens += len(update.picks)
+        self.new_tokens += len(update.sampled)
         if self._parsers:
             reply = self._parsers[update.index].feed(update.text, update.finish is not None)
         else:
             reply = Reply(update.text)
         return Output(
-            update.index, update.picks, reply, update.finish, update.matched_stop, update.score
+            update.index, update.sampled, reply, update.finish, update.matched_stop, update.score
         )
 
     async def whole(self, updates: AsyncIterable[Update]) -> list[Output]:

@@ -5,15 +5,15 @@ from typing import Any
 
 import grpc
 
-from ftcluster.steps import Pick
+from ftcluster.steps import SampledToken
 from ftcluster.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from ftcluster.v1 import inference_pb2 as pb
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer, Output
 from ftcoord.api.chat import Chat, Message, ToolCall
-from ftcoord.api.draft import Draft, check_count
 from ftcoord.api.intake import Intake
 from ftcoord.api.json_text import parse_json
+from ftcoord.api.params import RequestParams, check_count
 from ftcoord.api.statuses import InvalidField, aborting
 from ftcoord.api.tasks import off_loop
 from ftcoord.engine.request import Finish
@@ -39,7 +39,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             answer = await self._open(request)
             with self._service.submit(answer.request) as generation:
                 outputs = await answer.whole(generation)
-            return await _respond(request, answer, outputs, answer.prompt_picks)
+            return await _respond(request, answer, outputs, answer.prompt_logprobs)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written, not yielded: a cancelled generator would hold on to its work until collected.
@@ -49,7 +49,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 async for update in generation:
                     outputs = [answer.add(update)]
                     await context.write(
-                        await _respond(request, answer, outputs, update.prompt_picks)
+                        await _respond(request, answer, outputs, update.prompt_logprobs)
                     )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -83,7 +83,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             )
 
     async def _open(self, request: pb.GenerateRequest) -> Answer:
-        return await self._intake.open(await off_loop(request.ByteSize(), _draft, request))
+        return await self._intake.open(await off_loop(request.ByteSize(), _params, request))
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
@@ -103,7 +103,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
             return admin_pb2.DrainResponse()
 
 
-def _draft(request: pb.GenerateRequest) -> Draft:
+def _params(request: pb.GenerateRequest) -> RequestParams:
     prompt: str | Sequence[int] | Chat
     match kind := request.WhichOneof("input"):
         case "prompt":
@@ -116,7 +116,7 @@ def _draft(request: pb.GenerateRequest) -> Draft:
             raise InvalidField("prompt", "is missing: set one of prompt, prompt_ids and chat")
     sampling, stopping = request.sampling, request.stopping
     check_count("logit_bias", sampling.logit_bias, limits.MAX_LOGIT_BIAS)
-    return Draft(
+    return RequestParams(
         prompt,
         model=request.model,
         request_id=request.request_id,
@@ -177,19 +177,24 @@ async def _respond(
     request: pb.GenerateRequest,
     answer: Answer,
     outputs: Sequence[Output],
-    prompt_picks: Sequence[Pick],
+    prompt_logprobs: Sequence[SampledToken],
 ) -> pb.GenerateResponse:
     logprobs = request.logprobs or request.top_logprobs > 0
-    scored = len(prompt_picks) + (sum(len(o.picks) for o in outputs) if logprobs else 0)
-    return await off_loop(answer.size(scored), _response, answer, outputs, prompt_picks, logprobs)
+    scored = len(prompt_logprobs) + (sum(len(o.sampled) for o in outputs) if logprobs else 0)
+    return await off_loop(
+        answer.size(scored), _response, answer, outputs, prompt_logprobs, logprobs
+    )
 
 
 def _response(
-    answer: Answer, outputs: Iterable[Output], prompt_picks: Iterable[Pick], logprobs: bool
+    answer: Answer,
+    outputs: Iterable[Output],
+    prompt_logprobs: Iterable[SampledToken],
+    logprobs: bool,
 ) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         request_id=answer.request.id,
-        prompt_logprobs=map(_logprob, prompt_picks),
+        prompt_logprobs=map(_logprob, prompt_logprobs),
         usage=pb.Usage(
             prompt_tokens=len(answer.request.prompt),
             new_tokens=answer.new_tokens,
@@ -200,8 +205,8 @@ def _response(
         response.outputs.add(
             index=output.index,
             text=output.reply.text,
-            token_ids=[pick.token for pick in output.picks],
-            logprobs=map(_logprob, output.picks) if logprobs else None,
+            token_ids=[sample.token for sample in output.sampled],
+            logprobs=map(_logprob, output.sampled) if logprobs else None,
             score=output.score,
             finish_reason=_FINISH_REASONS[output.finish],
             matched_stop=output.matched_stop,
@@ -211,6 +216,6 @@ def _response(
     return response
 
 
-def _logprob(pick: Pick) -> pb.TokenLogprob:
-    top = [pb.TokenLogprob(id=token, logprob=logprob) for token, logprob in pick.top]
-    return pb.TokenLogprob(id=pick.token, logprob=pick.logprob, top=top)
+def _logprob(sample: SampledToken) -> pb.TokenLogprob:
+    top = [pb.TokenLogprob(id=token, logprob=logprob) for token, logprob in sample.top]
+    return pb.TokenLogprob(id=sample.token, logprob=sample.logprob, top=top)

@@ -1,4 +1,4 @@
-"""From a client's draft to the engine's request: checked, tokenized, and given its defaults."""
+"""From RequestParams to the engine's Request: checked, tokenized, and given its defaults."""
 
 import json
 import secrets
@@ -11,7 +11,7 @@ from ftcluster.steps import Sampling
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer
 from ftcoord.api.chat import Chat
-from ftcoord.api.draft import Draft, check, check_count, check_ids, check_text
+from ftcoord.api.params import RequestParams, check, check_count, check_ids, check_text
 from ftcoord.api.replies import THINK, ReplyParser
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import in_turn
@@ -30,19 +30,19 @@ class Intake:
         if name and name != config.name and name not in config.aliases:
             raise NotFound(f"this cluster serves the model {config.name!r}, not {name[:200]!r}")
 
-    async def prepare(self, draft: Draft) -> Request:
-        self.check_model(draft.model)
+    async def prepare(self, params: RequestParams) -> Request:
+        self.check_model(params.model)
         try:
-            return await in_turn(draft.size, self._model().request, draft)
+            return await in_turn(params.size, self._model().request, params)
         except InvalidField as error:
-            raise InvalidField(draft.names.get(error.field, error.field), error.problem) from None
+            raise InvalidField(params.names.get(error.field, error.field), error.problem) from None
 
-    async def open(self, draft: Draft) -> Answer:
+    async def open(self, params: RequestParams) -> Answer:
         """Prepare a request, and an Answer that will take a chat's reply apart."""
-        request = await self.prepare(draft)
-        if not isinstance(draft.prompt, Chat):
+        request = await self.prepare(params)
+        if not isinstance(params.prompt, Chat):
             return Answer(request)
-        tools = {function["name"] for function in draft.prompt.functions}
+        tools = {function["name"] for function in params.prompt.functions}
         ending = self._model().tokenizer("messages").decode(request.prompt[-8:])
         thinking = ending.rstrip().endswith(THINK)
         return Answer(request, [ReplyParser(tools, thinking) for _ in range(request.n)])
@@ -71,30 +71,30 @@ class _Model:
         self._max_running = max_running
         self._max_characters = limits.max_text_characters(max_context)
 
-    def request(self, draft: Draft) -> Request:
-        check(draft, self._vocab_size, self._max_running)
-        if draft.stop:
+    def request(self, params: RequestParams) -> Request:
+        check(params, self._vocab_size, self._max_running)
+        if params.stop:
             self.tokenizer("stop")
-        end_ids = frozenset(draft.end_ids).union(
-            () if draft.ignore_eos else self._checkpoint.end_ids
+        end_ids = frozenset(params.end_ids).union(
+            () if params.ignore_eos else self._checkpoint.end_ids
         )
-        self._check_choice_remains(draft, end_ids)
-        prompt = self._prompt(draft)
-        tokenizer = self._checkpoint.tokenizer if draft.wants_text or draft.stop else None
+        self._check_choice_remains(params, end_ids)
+        prompt = self._prompt(params)
+        tokenizer = self._checkpoint.tokenizer if params.wants_text or params.stop else None
         return Request(
-            id=draft.request_id or secrets.token_hex(12),
+            id=params.request_id or secrets.token_hex(12),
             prompt=prompt,
-            max_new_tokens=self._max_new_tokens(draft, len(prompt)),
-            sampling=self._sampling(draft),
+            max_new_tokens=self._max_new_tokens(params, len(prompt)),
+            sampling=self._sampling(params),
             end_ids=end_ids,
-            stop=tuple(draft.stop),
-            stop_ids=tuple(map(tuple, draft.stop_ids)),
-            min_new_tokens=draft.min_new_tokens,
-            top_logprobs=draft.top_logprobs,
-            prompt_logprobs=draft.prompt_logprobs,
-            n=draft.n,
-            beam_width=draft.beam_width,
-            length_penalty=draft.length_penalty,
+            stop=tuple(params.stop),
+            stop_ids=tuple(map(tuple, params.stop_ids)),
+            min_new_tokens=params.min_new_tokens,
+            top_logprobs=params.top_logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            n=params.n,
+            beam_width=params.beam_width,
+            length_penalty=params.length_penalty,
             detokenizer=tokenizer.detokenizer if tokenizer else None,
         )
 
@@ -145,37 +145,39 @@ class _Model:
             raise InvalidField(field, "is nested too deeply") from None
         check_text(field, text, self._max_characters)
 
-    def _prompt(self, draft: Draft) -> Sequence[int]:
-        if isinstance(draft.prompt, Chat):
-            field, ids = "messages", self.encode_chat(draft.prompt)
-        elif isinstance(draft.prompt, str):
-            field, ids = "prompt", self.encode("prompt", draft.prompt) if draft.prompt else ()
+    def _prompt(self, params: RequestParams) -> Sequence[int]:
+        if isinstance(params.prompt, Chat):
+            field, ids = "messages", self.encode_chat(params.prompt)
+        elif isinstance(params.prompt, str):
+            field, ids = "prompt", self.encode("prompt", params.prompt) if params.prompt else ()
         else:
-            field, ids = "prompt", draft.prompt
+            field, ids = "prompt", params.prompt
         if not ids:
             raise InvalidField(field, "is empty")
-        if len(ids) + (draft.max_new_tokens != 0) > self._max_context:
+        if len(ids) + (params.max_new_tokens != 0) > self._max_context:
             raise InvalidField(field, f"has {len(ids)} tokens, but {self._context_rule}")
         # A tokenizer can know more ids than its model does.
         check_ids(field, ids, self._vocab_size)
-        if draft.prompt_logprobs and len(ids) * draft.top_logprobs > limits.MAX_PROMPT_CANDIDATES:
+        if params.prompt_logprobs and len(ids) * params.top_logprobs > limits.MAX_PROMPT_CANDIDATES:
             most = limits.MAX_PROMPT_CANDIDATES // len(ids)
             raise InvalidField("top_logprobs", f"must be at most {most} to score so long a prompt")
         return list(ids)
 
-    def _max_new_tokens(self, draft: Draft, prompt_tokens: int) -> int | None:
-        room, most = self._max_context - prompt_tokens, draft.max_new_tokens
+    def _max_new_tokens(self, params: RequestParams, prompt_tokens: int) -> int | None:
+        room, most = self._max_context - prompt_tokens, params.max_new_tokens
         if most is None:
-            if draft.fallback_max_new_tokens is not None:
-                most = min(max(draft.fallback_max_new_tokens, draft.min_new_tokens), room)
-        elif most < (0 if draft.prompt_logprobs else 1):
+            if params.fallback_max_new_tokens is not None:
+                most = min(max(params.fallback_max_new_tokens, params.min_new_tokens), room)
+        elif most < (0 if params.prompt_logprobs else 1):
             raise InvalidField("max_new_tokens", f"must be at least 1, not {most}")
         elif most > room:
             problem = f"is {most} and the prompt has {prompt_tokens} tokens"
             raise InvalidField("max_new_tokens", f"{problem}, but {self._context_rule}")
         longest = room if most is None else most
-        if not 0 <= draft.min_new_tokens <= longest:
-            problem = f"must be from 0 to the longest output, {longest}, not {draft.min_new_tokens}"
+        if not 0 <= params.min_new_tokens <= longest:
+            problem = (
+                f"must be from 0 to the longest output, {longest}, not {params.min_new_tokens}"
+            )
             raise InvalidField("min_new_tokens", problem)
         return most
 
@@ -184,31 +186,31 @@ class _Model:
         # Client libraries look for "maximum context length" to know that they should truncate.
         return f"the maximum context length is {self._max_context} tokens, output included"
 
-    def _check_choice_remains(self, draft: Draft, end_ids: frozenset[int]) -> None:
-        banned = {word[-1] for word in draft.bad_words}
-        if draft.min_new_tokens:
+    def _check_choice_remains(self, params: RequestParams, end_ids: frozenset[int]) -> None:
+        banned = {word[-1] for word in params.bad_words}
+        if params.min_new_tokens:
             banned |= end_ids
-        if self._vocab_size - len(banned) < draft.beam_width:
-            field = "bad_words" if draft.bad_words else "min_new_tokens"
+        if self._vocab_size - len(banned) < params.beam_width:
+            field = "bad_words" if params.bad_words else "min_new_tokens"
             raise InvalidField(field, "could leave too few tokens to choose from")
         # At each step, each beam offers one more continuation for every way that it could end.
-        endings = len(end_ids) + len(draft.stop_ids) + len(draft.stop)
-        most = min(limits.MAX_BEAM_ENDINGS, self._vocab_size - draft.beam_width - 1)
-        if draft.beam_width > 1 and endings > most:
+        endings = len(end_ids) + len(params.stop_ids) + len(params.stop)
+        most = min(limits.MAX_BEAM_ENDINGS, self._vocab_size - params.beam_width - 1)
+        if params.beam_width > 1 and endings > most:
             problem = f"allows {most} end ids, stop strings and stop_ids in all, not {endings}"
             raise InvalidField("beam_width", problem)
 
-    def _sampling(self, draft: Draft) -> Sampling:
+    def _sampling(self, params: RequestParams) -> Sampling:
         settings: dict[str, Any] = {
-            "temperature": draft.fallback_temperature,
+            "temperature": params.fallback_temperature,
             "seed": secrets.randbits(64),
         }
-        for source in (self._checkpoint.defaults, draft):
+        for source in (self._checkpoint.defaults, params):
             given = ((field.name, getattr(source, field.name, None)) for field in fields(Sampling))
             settings |= {name: value for name, value in given if value is not None}
-        settings["logit_bias"] = tuple(sorted(draft.logit_bias))
-        settings["bad_words"] = tuple(map(tuple, draft.bad_words))
+        settings["logit_bias"] = tuple(sorted(params.logit_bias))
+        settings["bad_words"] = tuple(map(tuple, params.bad_words))
         sampling = Sampling(**settings)
-        if draft.beam_width > 1 or sampling.temperature == 0:
+        if params.beam_width > 1 or sampling.temperature == 0:
             return replace(sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
         return sampling

@@ -70,11 +70,11 @@ class HubRepository(Repository):
     def keep(self) -> None:
         if self._cached_folder() == self.folder:
             return
-        draft = self._reference.with_name(f"{self._reference.name}.{secrets.token_hex(4)}.tmp")
+        temporary = self._reference.with_name(f"{self._reference.name}.{secrets.token_hex(4)}.tmp")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(self.folder.name)
-            draft.replace(self._reference)
+            temporary.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(self.folder.name)
+            temporary.replace(self._reference)
         except OSError as error:
             log.warning("cannot write %s for offline starts: %s", self._reference, error.strerror)
 

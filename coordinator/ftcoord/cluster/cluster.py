@@ -18,10 +18,10 @@ from ftcoord.cluster.status import describe
 from ftcoord.config import Config
 from ftcoord.engine.control import Control
 from ftcoord.engine.engine import Engine, Policy
-from ftcoord.engine.jobs import Listener, Ticket
+from ftcoord.engine.jobs import Listener, RequestState
 from ftcoord.engine.placement import Placer
 from ftcoord.engine.request import Request
-from ftcoord.engine.wishes import Wishes
+from ftcoord.engine.stage_policy import StagePolicy
 from ftcoord.errors import NotFound, Unavailable
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Cluster:
         self._config, self.checkpoint, self._ready_changed = config, checkpoint, ready_changed
         self._events: deque[Event] = deque(maxlen=50)
         self._was_ready = False
-        self._waiting_since: dict[Ticket, float] = {}
+        self._waiting_since: dict[RequestState, float] = {}
 
         shapes = {name: tensor.shape for name, tensor in checkpoint.manifest.tensors.items()}
         self._placer = placer_for(config, checkpoint.spec, shapes)
@@ -61,17 +61,17 @@ class Cluster:
         )
         self.engine = Engine(policy, self._placer.context)
         launched = config.ray.workers if config.ray else config.local_workers
-        wishes = Wishes(self._placer, config.stages, launched)
+        stage_policy = StagePolicy(self._placer, config.stages, launched)
         first_epoch = time.time_ns() // 1000  # above any that an earlier coordinator reached
-        self.control = Control(self.engine, wishes, self.members, first_epoch, self._note)
+        self.control = Control(self.engine, stage_policy, self.members, first_epoch, self._note)
 
-    def submit(self, request: Request, listener: Listener) -> Ticket:
-        ticket = self.engine.submit(request, listener)
+    def submit(self, request: Request, listener: Listener) -> RequestState:
+        state = self.engine.submit(request, listener)
         self._flush()
-        return ticket
+        return state
 
-    def cancel(self, ticket: Ticket) -> None:
-        self.engine.cancel(ticket)
+    def cancel(self, state: RequestState) -> None:
+        self.engine.cancel(state)
         self._flush()
 
     async def drain(self, name: str) -> None:
@@ -150,11 +150,11 @@ class Cluster:
             self._waiting_since.clear()
             return
         timeout_s, earlier = self._config.recovery_timeout_s, self._waiting_since
-        self._waiting_since = {ticket: earlier.get(ticket, now) for ticket in self.engine.tickets}
-        for ticket, since in self._waiting_since.items():
+        self._waiting_since = {state: earlier.get(state, now) for state in self.engine.requests}
+        for state, since in self._waiting_since.items():
             if now - since >= timeout_s:
                 message = f"no pipeline for {timeout_s:g} s: {self.control.reason}"
-                self.engine.fail(ticket, Unavailable(message))
+                self.engine.fail(state, Unavailable(message))
 
     def _flush(self) -> None:
         self.control.flush()

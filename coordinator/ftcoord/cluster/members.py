@@ -14,7 +14,7 @@ from ftcluster.v1 import cluster_pb2 as wire
 from ftcoord.checkpoints import Checkpoint
 from ftcoord.config import Config
 from ftcoord.engine.control import Plan
-from ftcoord.engine.lineup import Seat, Worker
+from ftcoord.engine.layout import Assignment, Worker
 from ftcoord.engine.placement import Capacity, Placer
 from ftcoord.engine.scheduler import largest_step
 
@@ -63,25 +63,25 @@ class Members:
         member.heard.set()
         member.gone.set()
 
-    def prepare(self, plan: Plan, seat: Seat) -> None:
-        member = self.by_name[seat.worker.name]
+    def prepare(self, plan: Plan, assignment: Assignment) -> None:
+        member = self.by_name[assignment.worker.name]
         if not member.knows_model:
             member.knows_model = True
-            self._send(seat.worker, wire.Order(model=self._model))
-        self._send(seat.worker, wire.Order(prepare=self._seat(plan, seat)))
+            self._send(assignment.worker, wire.Order(model=self._model))
+        self._send(assignment.worker, wire.Order(prepare=self._preparation(plan, assignment)))
 
-    def assign(self, plan: Plan, seat: Seat) -> None:
+    def assign(self, plan: Plan, assignment: Assignment) -> None:
         placer, config = self._placer, self._config
         uncut = placer.context if placer.spec.prefix_marks else 0
-        tokens = largest_step(plan.lineup.placement.step_tokens, config.max_running, uncut)
-        layer_s = placer.longest_layer_s(tokens, seat.worker.capacity.flops_per_s)
+        tokens = largest_step(plan.layout.placement.step_tokens, config.max_running, uncut)
+        layer_s = placer.longest_layer_s(tokens, assignment.worker.capacity.flops_per_s)
         # A CPU shows progress after each layer. A GPU queues them all, and then waits once.
-        on_gpu = self.by_name[seat.worker.name].hello.device != "cpu"
-        silent_s = layer_s * (len(seat.role.layers) if on_gpu else 1)
-        leader = self.by_name[plan.lineup.groups[seat.stage][0].name]
+        on_gpu = self.by_name[assignment.worker.name].hello.device != "cpu"
+        silent_s = layer_s * (len(assignment.role.layers) if on_gpu else 1)
+        leader = self.by_name[plan.layout.groups[assignment.stage][0].name]
         rendezvous = Address.parse(leader.hello.address)._replace(port=leader.rendezvous_port)
         assign = wire.Assign(
-            seat=self._seat(plan, seat),
+            prepared=self._preparation(plan, assignment),
             blocks=plan.blocks,
             step_tokens=tokens,
             step_rows=config.max_running,
@@ -89,7 +89,7 @@ class Members:
             stall_timeout_s=config.failure_timeout_s + _STALL_MARGIN * silent_s,
             rendezvous=str(rendezvous),
         )
-        self._send(seat.worker, wire.Order(assign=assign))
+        self._send(assignment.worker, wire.Order(assign=assign))
 
     def release(self, worker: Worker) -> None:
         self._send(worker, wire.Order(release=wire.Empty()))
@@ -109,13 +109,13 @@ class Members:
     def _send(self, worker: Worker, order: wire.Order) -> None:
         self.by_name[worker.name].outbox.put_nowait(order)
 
-    def _seat(self, plan: Plan, seat: Seat) -> wire.Prepare:
+    def _preparation(self, plan: Plan, assignment: Assignment) -> wire.Prepare:
         def peer(worker: Worker) -> wire.Peer:
             return wire.Peer(name=worker.name, address=self.by_name[worker.name].hello.address)
 
-        message = wire.Prepare(epoch=plan.epoch, role=codec.encode_role(seat.role))
-        if seat.role.rank == 0:
-            group, *later = plan.lineup.groups[seat.stage :]
+        message = wire.Prepare(epoch=plan.epoch, role=codec.encode_role(assignment.role))
+        if assignment.role.rank == 0:
+            group, *later = plan.layout.groups[assignment.stage :]
             message.followers.extend(map(peer, group[1:]))
             if later:
                 message.next.CopyFrom(peer(later[0][0]))

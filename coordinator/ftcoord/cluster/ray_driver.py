@@ -78,7 +78,7 @@ def _room(needs: Resources, nodes: Sequence[Resources]) -> int:
     return sum(int(min(node.get(kind, 0) // n for kind, n in needs.items())) for node in nodes)
 
 
-def _seats(launch: Launch, needs: Resources) -> Iterator[PlacementGroupSchedulingStrategy]:
+def _strategies(launch: Launch, needs: Resources) -> Iterator[PlacementGroupSchedulingStrategy]:
     """As many workers as make a stage go to one node, where one has room for them."""
     for first in range(0, launch.ray.workers, launch.ranks):
         count = min(launch.ranks, launch.ray.workers - first)
@@ -122,10 +122,10 @@ def drive(launch: Launch) -> None:
         num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0), max_restarts=-1, max_task_retries=-1
     )(Ftworker)
     running: dict[Any, _Placed] = {}
-    for index, seat in enumerate(_seats(launch, needs)):
-        name, actor = f"ray{index}", actor_class.options(scheduling_strategy=seat).remote()
+    for index, strategy in enumerate(_strategies(launch, needs)):
+        name, actor = f"ray{index}", actor_class.options(scheduling_strategy=strategy).remote()
         end = actor.run.remote([*arguments, f"--name={name}"], environment)
-        running[end] = _Placed(name, actor, seat.placement_group)
+        running[end] = _Placed(name, actor, strategy.placement_group)
 
     while running:
         [ended], _ = ray.wait(list(running))

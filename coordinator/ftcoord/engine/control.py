@@ -16,10 +16,10 @@ from typing import Protocol
 from ftcluster.spec import BLOCK_TOKENS
 from ftcluster.steps import Row, Step, StepResult, Stop
 from ftcoord.engine.engine import Engine
-from ftcoord.engine.lineup import Lineup, Seat, Worker
+from ftcoord.engine.layout import Assignment, Layout, Worker
 from ftcoord.engine.placement import DoesNotFit
 from ftcoord.engine.scheduler import Pipeline
-from ftcoord.engine.wishes import Wishes
+from ftcoord.engine.stage_policy import StagePolicy
 from ftcoord.errors import FailedPrecondition
 
 # With `stages: auto`, workers that start together should get one plan, not one each.
@@ -30,7 +30,7 @@ _RETRY_LINK_S = 10.0
 @dataclass
 class Plan:
     epoch: int
-    lineup: Lineup
+    layout: Layout
     awaited: set[Worker] = field(default_factory=set)  # who has yet to answer in this phase
     blocks: int = 0
 
@@ -38,8 +38,8 @@ class Plan:
 class Orders(Protocol):
     """The way to the workers. Each worker gets its orders in the order they were given."""
 
-    def prepare(self, plan: Plan, seat: Seat) -> None: ...
-    def assign(self, plan: Plan, seat: Seat) -> None: ...
+    def prepare(self, plan: Plan, assignment: Assignment) -> None: ...
+    def assign(self, plan: Plan, assignment: Assignment) -> None: ...
     def release(self, worker: Worker) -> None: ...
     def dismiss(self, worker: Worker) -> None: ...
     def step(self, worker: Worker, step: Step) -> None: ...
@@ -50,12 +50,13 @@ class Control:
     def __init__(
         self,
         engine: Engine,
-        wishes: Wishes,
+        stage_policy: StagePolicy,
         orders: Orders,
         first_epoch: int,
         note: Callable[[str], None],
     ) -> None:
-        self._engine, self._wishes, self._orders, self._note = engine, wishes, orders, note
+        self._engine, self._stage_policy = engine, stage_policy
+        self._orders, self._note = orders, note
         self._epochs = itertools.count(first_epoch)
         self.workers: dict[Worker, None] = {}
         self.leaving: set[Worker] = set()
@@ -87,14 +88,14 @@ class Control:
     def flush(self) -> None:
         """Send what the engine has to send. Call it after any event."""
         if self.active:
-            leaders = [group[0] for group in self.active.lineup.groups]
+            leaders = [group[0] for group in self.active.layout.groups]
             for message in self._engine.poll():
                 if isinstance(message, Stop):
                     self._orders.stop(leaders, message)
                 else:
                     self._orders.step(leaders[0], message)
         for worker in list(self.leaving):
-            in_use = self.active and worker in self.active.lineup and self.ready
+            in_use = self.active and worker in self.active.layout and self.ready
             if not in_use or not (self._engine.admitting or self._engine.running):
                 self._orders.dismiss(worker)
                 self._remove(worker, f"{worker.name} was drained", crashed=False)
@@ -112,10 +113,10 @@ class Control:
 
     def joined(self, worker: Worker) -> None:
         if self.has_served or self.active:
-            worker.holds = None  # its old seat has been given away, or is a gap that it will fill
+            worker.holds = None  # its layers have been given away, or are a gap that it will fill
         self.workers[worker] = None
         self._note(f"{worker.name} joined")
-        if self._wishes.stages == "auto" and len(self.workers) != self._wishes.launched:
+        if self._stage_policy.stages == "auto" and len(self.workers) != self._stage_policy.launched:
             self._settling.add(worker)
             self._settles_at = self._now + _SETTLE_S
         else:
@@ -141,13 +142,13 @@ class Control:
 
     def drain(self, worker: Worker, *, insist: bool) -> None:
         """Take a worker out. One that insists and has no successor finishes what is running."""
-        if not insist and self.active and worker in self.active.lineup:
+        if not insist and self.active and worker in self.active.layout:
             staying = [w for w in self.workers if w is not worker and w not in self.leaving]
             try:
-                lineup = self._choose(staying)
+                layout = self._choose(staying)
             except DoesNotFit as error:
                 raise FailedPrecondition(f"without {worker.name}: {error}") from None
-            if not self._holds_requests(lineup):
+            if not self._holds_requests(layout):
                 raise FailedPrecondition(
                     f"without {worker.name}, the KV cache is too small for a running request"
                 )
@@ -161,15 +162,15 @@ class Control:
             return
         self._abandon(crashed=False)
         self.active, self.pending = plan, None
-        plan.blocks = plan.lineup.placement.blocks
+        plan.blocks = plan.layout.placement.blocks
         for other in self.workers:
-            if other.holds and other not in plan.lineup:
+            if other.holds and other not in plan.layout:
                 other.holds = None
                 self._orders.release(other)
-        for seat in plan.lineup.seats():
-            seat.worker.holds = seat.role
-            plan.awaited.add(seat.worker)
-            self._orders.assign(plan, seat)
+        for assignment in plan.layout.assignments():
+            assignment.worker.holds = assignment.role
+            plan.awaited.add(assignment.worker)
+            self._orders.assign(plan, assignment)
         self._engine.admitting = True
 
     def assigned(self, worker: Worker, epoch: int, blocks: int) -> None:
@@ -178,20 +179,26 @@ class Control:
             plan.blocks = min(plan.blocks, blocks)
             if _answer(plan, worker, epoch):
                 probe = Row(sequence=0, start=0, tokens=array("i", [0]), blocks=array("i", [0]))
-                self._orders.step(plan.lineup.groups[0][0], Step(epoch, 0, [probe]))
+                self._orders.step(plan.layout.groups[0][0], Step(epoch, 0, [probe]))
 
     def on_result(self, result: StepResult) -> None:
         plan = self.active
         if result.number:
             self._engine.on_result(result)
         elif plan and plan.epoch == result.epoch:
-            context = min(self._wishes.placer.context, plan.blocks * BLOCK_TOKENS)
-            placement = plan.lineup.placement
-            pace = placement.step_tokens, placement.overhead_tokens
-            stages = len(placement.layers)
-            self._engine.start(Pipeline(plan.epoch, stages, plan.blocks, context, *pace))
+            context = min(self._stage_policy.placer.context, plan.blocks * BLOCK_TOKENS)
+            placement = plan.layout.placement
+            pipeline = Pipeline(
+                epoch=plan.epoch,
+                stages=len(placement.layers),
+                blocks=plan.blocks,
+                max_context=context,
+                step_tokens=placement.step_tokens,
+                overhead_tokens=placement.overhead_tokens,
+            )
+            self._engine.start(pipeline)
             self.has_served, self._last_failure = True, ""
-            self._note(f"ready: {plan.lineup}, with a context of {context} tokens")
+            self._note(f"ready: {plan.layout}, with a context of {context} tokens")
 
     def _remove(self, worker: Worker, event: str, *, crashed: bool) -> None:
         self._note(event)
@@ -200,46 +207,47 @@ class Control:
         self.leaving.discard(worker)
         self._settling.discard(worker)
         self._broken = {link: state for link, state in self._broken.items() if worker not in link}
-        if self.active and worker in self.active.lineup:
+        if self.active and worker in self.active.layout:
             self._abandon(crashed=crashed)
         self._replan()
 
     def _abandon(self, *, crashed: bool) -> None:
-        self.failovers += crashed and self.ready
+        if crashed and self.ready:
+            self.failovers += 1
         self._engine.halt(crashed=crashed)
         self.active = None
 
     def _replan(self) -> None:
-        """Steer towards the best lineup of those who are here."""
-        current = self.active.lineup if self.active else None
-        lineup = None
+        """Steer towards the best layout of those who are here."""
+        current = self.active.layout if self.active else None
+        layout = None
         try:
-            lineup = self._choose(self._candidates())
+            layout = self._choose(self._candidates())
         except DoesNotFit as error:
             self._shortfall = str(error)
-        if current and lineup and not self._holds_requests(lineup):
-            lineup = None  # a change that can wait must not fail a request
-        if lineup is None or (current and lineup.same_as(current)):
+        if current and layout and not self._holds_requests(layout):
+            layout = None  # a change that can wait must not fail a request
+        if layout is None or (current and layout.same_as(current)):
             self.pending = None
-        elif not (self.pending and lineup.same_as(self.pending.lineup)):
-            self.pending = Plan(next(self._epochs), lineup)
-            for seat in lineup.seats():
-                self.pending.awaited.add(seat.worker)
-                self._orders.prepare(self.pending, seat)
+        elif not (self.pending and layout.same_as(self.pending.layout)):
+            self.pending = Plan(next(self._epochs), layout)
+            for assignment in layout.assignments():
+                self.pending.awaited.add(assignment.worker)
+                self._orders.prepare(self.pending, assignment)
         stranded = current and not self.pending and any(w in current for w in self.leaving)
         self._engine.admitting = not stranded
 
     def _candidates(self) -> list[Worker]:
         return [w for w in self.workers if w not in self.leaving and w not in self._settling]
 
-    def _holds_requests(self, lineup: Lineup) -> bool:
-        return lineup.placement.blocks * BLOCK_TOKENS >= self._engine.longest_request
+    def _holds_requests(self, layout: Layout) -> bool:
+        return layout.placement.blocks * BLOCK_TOKENS >= self._engine.longest_request
 
     def _linked(self, one: Worker, other: Worker) -> bool:
         return not self._broken or frozenset((one, other)) not in self._broken
 
-    def _choose(self, workers: list[Worker]) -> Lineup:
-        return self._wishes.choose(workers, self._linked, strict=not self.has_served)
+    def _choose(self, workers: list[Worker]) -> Layout:
+        return self._stage_policy.choose(workers, self._linked, strict=not self.has_served)
 
 
 def _answer(plan: Plan, worker: Worker, epoch: int) -> bool:

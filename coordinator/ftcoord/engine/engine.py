@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ftcluster.spec import PrefixMarks
 from ftcluster.steps import Step, StepResult, Stop
 from ftcoord.engine.beams import BeamJob
-from ftcoord.engine.jobs import Job, Listener, SampleJob, Ticket
+from ftcoord.engine.jobs import Job, Listener, RequestState, SampleJob
 from ftcoord.engine.request import Request
 from ftcoord.engine.scheduler import Flight, Pipeline, Scheduler
 from ftcoord.errors import Internal, InvalidArgument, RequestError, ResourceExhausted
@@ -34,7 +34,7 @@ class Engine:
         self.max_context = max_context  # of the last pipeline, until the next one starts
         self.scheduler: Scheduler | None = None  # None while no pipeline stands
         self.admitting = True
-        self.tickets: dict[Ticket, None] = {}
+        self.requests: dict[RequestState, None] = {}
         self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._suspects: list[Job] = []  # the oldest last
 
@@ -44,46 +44,46 @@ class Engine:
 
     @property
     def running(self) -> int:
-        return self.scheduler.seats_taken if self.scheduler else 0
+        return self.scheduler.running_sequences if self.scheduler else 0
 
     @property
     def longest_request(self) -> int:
         """The context below which a request that has been accepted would fail."""
-        return max(map(_context_needed, self.tickets), default=0)
+        return max(map(_context_needed, self.requests), default=0)
 
-    def submit(self, request: Request, listener: Listener) -> Ticket:
+    def submit(self, request: Request, listener: Listener) -> RequestState:
         policy = self._policy
         must_queue = self._waiting or self.running + request.beam_width > policy.max_running
         if must_queue and len(self._waiting) >= policy.max_queued:
             raise ResourceExhausted(
                 f"the queue is full (max_queued is {policy.max_queued}); try again later"
             )
-        ticket = Ticket(request, listener, 0, *_span(request.prompt, policy.prefix_marks))
-        if error := self._fit(ticket):
+        state = RequestState(request, listener, 0, *_span(request.prompt, policy.prefix_marks))
+        if error := self._fit(state):
             raise InvalidArgument(error)
-        self.tickets[ticket] = None
-        first = BeamJob(ticket) if request.beam_width > 1 else self._sample_job(ticket, 0)
-        ticket.jobs.append(first)
+        self.requests[state] = None
+        first = BeamJob(state) if request.beam_width > 1 else self._sample_job(state, 0)
+        state.jobs.append(first)
         self._waiting[first] = None
-        return ticket
+        return state
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, state: RequestState) -> None:
         """Forget a request. It may have ended or been cancelled already."""
-        for job in list(ticket.jobs):
+        for job in list(state.jobs):
             self._remove(job)
 
-    def fail(self, ticket: Ticket, error: RequestError) -> None:
-        self.cancel(ticket)
-        ticket.listener(error)
+    def fail(self, state: RequestState, error: RequestError) -> None:
+        self.cancel(state)
+        state.listener(error)
 
     def start(self, pipeline: Pipeline) -> None:
         """Begin an epoch, with an empty KV cache."""
         policy = self._policy
         self.scheduler = Scheduler(pipeline, self._waiting, policy.max_running, policy.prefix_cache)
         self.max_context = pipeline.max_context
-        for ticket in list(self.tickets):
-            if error := self._fit(ticket):
-                self.fail(ticket, ResourceExhausted(f"the cluster has shrunk: {error}"))
+        for state in list(self.requests):
+            if error := self._fit(state):
+                self.fail(state, ResourceExhausted(f"the cluster has shrunk: {error}"))
 
     def halt(self, *, crashed: bool) -> None:
         """End the epoch. Whatever was running will be admitted again in the next."""
@@ -95,27 +95,28 @@ class Engine:
             scheduler.preempt(job)
         for job in [job for job in self._waiting if crashed and job in flying]:
             job.crashes += 1
-            job.crashes_alone += len(flying) == 1
+            if len(flying) == 1:
+                job.crashes_alone += 1
             if job.crashes_alone == _GUILTY_AFTER:
                 message = f"this request crashed a stage {_GUILTY_AFTER} times, running alone"
-                self.fail(job.ticket, Internal(message))
+                self.fail(job.state, Internal(message))
         self._suspects = list(filter(self._is_suspect, reversed(self._waiting)))
 
     def poll(self) -> Iterator[Stop | Step]:
         """What to send now: each Stop goes to every stage, and each Step to the first."""
         if (scheduler := self.scheduler) is None:
             return
-        books = scheduler.books
+        kv = scheduler.kv
         while True:
             step = scheduler.schedule(self._admissions(scheduler))
-            if books.stops:
-                yield Stop(scheduler.pipeline.epoch, books.stops)
-                books.stops = {}
+            if kv.stops:
+                yield Stop(scheduler.pipeline.epoch, kv.stops)
+                kv.stops = {}
             if step:
                 yield step
             elif job := scheduler.outgrown():
                 message = "the beams outgrew the KV cache: lower beam_width or max_new_tokens"
-                self.fail(job.ticket, ResourceExhausted(message))
+                self.fail(job.state, ResourceExhausted(message))
             else:
                 return
 
@@ -130,22 +131,22 @@ class Engine:
         job, sequence, rows = flight
         if sequence not in job.sequences:
             return
-        ticket = job.ticket
-        picks = [result.picks[row.sequence] if row.samples else [] for row in rows]
-        if ticket.unscored:
-            scored = len(ticket.request.prompt) - 1 - len(ticket.prompt_picks)
-            ticket.prompt_picks += picks[0][:scored]
-            del picks[0][:scored]
+        state = job.state
+        sampled = [result.sampled[row.sequence] if row.samples else [] for row in rows]
+        if state.unscored:
+            scored = len(state.request.prompt) - 1 - len(state.prompt_logprobs)
+            state.prompt_logprobs += sampled[0][:scored]
+            del sampled[0][:scored]
         if rows[0].end < len(sequence.tokens.ids):
-            scheduler.books.confirm(sequence, rows[0].end)
+            scheduler.kv.confirm(sequence, rows[0].end)
             return
 
-        if not ticket.started and job.width == 1:
+        if not state.started and job.width == 1:
             # The other outputs start now, when the prefix cache holds their prompt.
-            for index in reversed(range(1, ticket.request.n)):
-                ticket.jobs.append(sibling := self._sample_job(ticket, index))
+            for index in reversed(range(1, state.request.n)):
+                state.jobs.append(sibling := self._sample_job(state, index))
                 scheduler.preempt(sibling)
-        job.accept(rows, picks, scheduler.books)
+        job.accept(rows, sampled, scheduler.kv)
         if job.finished:
             self._remove(job)
         else:
@@ -168,32 +169,32 @@ class Engine:
     def _is_suspect(self, job: Job) -> bool:
         return job.crashes >= _SUSPECT_AFTER and job in self._waiting
 
-    def _fit(self, ticket: Ticket) -> str | None:
+    def _fit(self, state: RequestState) -> str | None:
         """Set a request's limit from the context, or say why it does not fit."""
-        prompt, wanted = len(ticket.request.prompt), ticket.request.max_new_tokens
-        ticket.limit = self.max_context - prompt if wanted is None else wanted
-        if _context_needed(ticket) <= self.max_context:
+        prompt, wanted = len(state.request.prompt), state.request.max_new_tokens
+        state.limit = self.max_context - prompt if wanted is None else wanted
+        if _context_needed(state) <= self.max_context:
             return None
         asked = "its output" if wanted is None else f"max_new_tokens ({wanted})"
         return f"prompt ({prompt} tokens) plus {asked} exceeds max_context ({self.max_context})"
 
-    def _sample_job(self, ticket: Ticket, index: int) -> Job:
-        return SampleJob(ticket, index, self._policy.speculation)
+    def _sample_job(self, state: RequestState, index: int) -> Job:
+        return SampleJob(state, index, self._policy.speculation)
 
     def _remove(self, job: Job) -> None:
         if self.scheduler:
             self.scheduler.retire(job)
         self._waiting.pop(job, None)
-        job.ticket.jobs.remove(job)
-        if not job.ticket.jobs:
-            del self.tickets[job.ticket]
+        job.state.jobs.remove(job)
+        if not job.state.jobs:
+            del self.requests[job.state]
 
 
-def _context_needed(ticket: Ticket) -> int:
-    prompt, wanted = len(ticket.request.prompt), ticket.request.max_new_tokens
+def _context_needed(state: RequestState) -> int:
+    prompt, wanted = len(state.request.prompt), state.request.max_new_tokens
     if wanted is not None:
         return prompt + wanted
-    return 1 + max((len(job.known.ids) for job in ticket.jobs), default=prompt)
+    return 1 + max((len(job.known.ids) for job in state.jobs), default=prompt)
 
 
 def _span(prompt: Sequence[int], marks: PrefixMarks | None) -> tuple[int, int]:

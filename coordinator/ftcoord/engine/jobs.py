@@ -7,18 +7,18 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ftcluster.steps import Opening, Pick, Row
+from ftcluster.steps import Row, SampledToken, SequenceStart
+from ftcoord.engine.kv_manager import KvManager, Sequence, Tokens
 from ftcoord.engine.output import Output
 from ftcoord.engine.request import Finish, Request, Update
-from ftcoord.engine.sequences import Sequence, Sequences, Tokens
-from ftcoord.engine.speculation import Guesser
+from ftcoord.engine.speculation import PromptLookup
 from ftcoord.errors import RequestError
 
 Listener = Callable[[Update | RequestError], None]
 
 
 @dataclass(eq=False)
-class Ticket:
+class RequestState:
     """A request inside the engine."""
 
     request: Request
@@ -29,42 +29,43 @@ class Ticket:
     jobs: list[Job] = field(default_factory=list)  # those that are unfinished
     started: bool = False  # its first update has gone out
     cached_tokens: int | None = None  # set by its first admission
-    prompt_picks: list[Pick] = field(default_factory=list)
+    prompt_logprobs: list[SampledToken] = field(default_factory=list)
 
     @property
     def unscored(self) -> bool:
         request = self.request
-        return request.prompt_logprobs and len(self.prompt_picks) < len(request.prompt) - 1
+        return request.prompt_logprobs and len(self.prompt_logprobs) < len(request.prompt) - 1
 
     def deliver(self, update: Update) -> None:
         if not self.started:
             self.started = True
-            update.cached_tokens, update.prompt_picks = self.cached_tokens or 0, self.prompt_picks
+            update.cached_tokens = self.cached_tokens or 0
+            update.prompt_logprobs = self.prompt_logprobs
         self.listener(update)
 
 
 class Job(ABC):
-    def __init__(self, ticket: Ticket, index: int = 0) -> None:
-        self.ticket, self.index = ticket, index
-        self.width = ticket.request.beam_width
+    def __init__(self, state: RequestState, index: int = 0) -> None:
+        self.state, self.index = state, index
+        self.width = state.request.beam_width
         self.sequences: list[Sequence] = []  # empty unless it is running
-        self.guesser: Guesser | None = None
+        self.lookup: PromptLookup | None = None
         self.finished = False
         # Failures that struck while it was in flight, since it last got further.
         self.crashes = self.crashes_alone = 0
-        self.known = Tokens(array("i", ticket.request.prompt))  # what an admission starts from
+        self.known = Tokens(array("i", state.request.prompt))  # what an admission starts from
 
     @property
-    def first_picked(self) -> int:
-        """The first position that needs a pick. No cache hit may reach past it."""
-        ticket = self.ticket
-        return len(ticket.prompt_picks) if ticket.unscored else len(self.known.ids) - 1
+    def first_sampled(self) -> int:
+        """The first position that must be sampled. No cache hit may reach past it."""
+        state = self.state
+        return len(state.prompt_logprobs) if state.unscored else len(self.known.ids) - 1
 
-    def opening(self, sequence: Sequence) -> Opening:
-        request = self.ticket.request
+    def sequence_start(self, sequence: Sequence) -> SequenceStart:
+        request = self.state.request
         # Enough that `width` continuations are left even if a beam offers every way to end.
         endings = max(1, len(request.end_ids) + len(request.stop_ids) + len(request.stop))
-        return Opening(
+        return SequenceStart(
             sequence=sequence.id,
             history=sequence.tokens.ids[:],
             prompt_length=len(request.prompt),
@@ -80,35 +81,35 @@ class Job(ABC):
         self.sequences = [sequence]
 
     @abstractmethod
-    def accept(self, rows: list[Row], picks: list[list[Pick]], books: Sequences) -> None:
-        """Take the picks that follow each sequence's last known token and its guesses."""
+    def accept(self, rows: list[Row], sampled: list[list[SampledToken]], kv: KvManager) -> None:
+        """Take what was sampled after each sequence's last known token and its draft tokens."""
 
 
 class SampleJob(Job):
     """One output, a token at a time."""
 
-    def __init__(self, ticket: Ticket, index: int, speculate: bool) -> None:
-        super().__init__(ticket, index)
-        self._output = Output(ticket.request)
-        self.guesser = Guesser() if speculate else None
+    def __init__(self, state: RequestState, index: int, speculate: bool) -> None:
+        super().__init__(state, index)
+        self._output = Output(state.request)
+        self.lookup = PromptLookup() if speculate else None
 
-    def accept(self, rows: list[Row], picks: list[list[Pick]], books: Sequences) -> None:
+    def accept(self, rows: list[Row], sampled: list[list[SampledToken]], kv: KvManager) -> None:
         (sequence,), (row,), ids = self.sequences, rows, self.known.ids
-        guesses = row.tokens[len(ids) - row.start :]
+        drafted = row.tokens[len(ids) - row.start :]
         update = Update(self.index)
-        if self.ticket.limit == 0:  # the request only scores its prompt
+        if self.state.limit == 0:  # the request only scores its prompt
             update.finish = Finish.LENGTH
-        for pick, guess in zip(picks[0], [*guesses, None], strict=True):
+        for sample, draft in zip(sampled[0], [*drafted, None], strict=True):
             if update.finish:
                 break
-            ids.append(pick.token)
-            self._output.add(pick, self.ticket.limit, update)
-            if pick.token != guess:  # later picks followed a wrong guess
+            ids.append(sample.token)
+            self._output.add(sample, self.state.limit, update)
+            if sample.token != draft:  # the later ones followed a rejected draft token
                 break
-        if self.guesser and guesses:
-            self.guesser.learn(len(guesses), len(update.picks) - 1)
+        if self.lookup and drafted:
+            self.lookup.learn(len(drafted), len(update.sampled) - 1)
         sequence.scheduled = len(ids) - 1
-        books.confirm(sequence, sequence.scheduled)
+        kv.confirm(sequence, sequence.scheduled)
         self.crashes = self.crashes_alone = 0
         self.finished = update.finish is not None
-        self.ticket.deliver(update)
+        self.state.deliver(update)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ftcluster.steps import Pick
+from ftcluster.steps import SampledToken
 from ftcoord.engine.request import Finish, Request, Update
 
 
@@ -17,23 +17,24 @@ class Output:
         if request.detokenizer:
             self._detokenizer = request.detokenizer(earlier or request.prompt)
 
-    def add(self, pick: Pick, limit: int, update: Update) -> None:
+    def add(self, sample: SampledToken, limit: int, update: Update) -> None:
         """Write one more token, its text, and the finish that it may bring, into `update`."""
         request, tokens = self._request, self.tokens
-        tokens.append(pick.token)
-        update.picks.append(pick)
+        tokens.append(sample.token)
+        update.sampled.append(sample)
         may_stop = len(tokens) > request.min_new_tokens
-        if may_stop and pick.token in request.end_ids:
+        if may_stop and sample.token in request.end_ids:
             update.finish = Finish.END_ID
         elif may_stop and any(
-            ids[-1] == pick.token and tuple(tokens[-len(ids) :]) == ids for ids in request.stop_ids
+            ids[-1] == sample.token and tuple(tokens[-len(ids) :]) == ids
+            for ids in request.stop_ids
         ):
             update.finish = Finish.STOP
         elif len(tokens) >= limit:
             update.finish = Finish.LENGTH
 
         if self._detokenizer:
-            new = "" if update.finish is Finish.END_ID else self._detokenizer.step(pick.token)
+            new = "" if update.finish is Finish.END_ID else self._detokenizer.step(sample.token)
             self._show(new + self._detokenizer.flush() if update.finish else new, may_stop, update)
 
     def _show(self, new: str, may_stop: bool, update: Update) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
-from ftcluster.steps import Pick, Sampling
+from ftcluster.steps import SampledToken, Sampling
 
 
 class Detokenizer(Protocol):
@@ -48,11 +48,11 @@ class Update:
     """What is new in one output. Beams arrive whole, best first, when the search ends."""
 
     index: int
-    picks: list[Pick] = field(default_factory=list)  # an end id or stop ids included
+    sampled: list[SampledToken] = field(default_factory=list)  # an end id or stop ids included
     text: str = ""  # without an end id or a stop string
     finish: Finish | None = None
     matched_stop: str | None = None  # the stop string that ended it
     score: float | None = None  # of a beam
     # These two are set in the first update of output 0, which is the request's first.
     cached_tokens: int = 0
-    prompt_picks: list[Pick] = field(default_factory=list)  # for prompt[1:], if asked for
+    prompt_logprobs: list[SampledToken] = field(default_factory=list)  # of prompt[1:]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcluster.steps import Row, Step
 from ftcoord.engine.jobs import Job
-from ftcoord.engine.sequences import Sequence, Sequences
+from ftcoord.engine.kv_manager import KvManager, Sequence
 
 # A step costs little more than one pass over the weights while it has no more rows than this.
 _FREE_ROWS = 16
@@ -39,8 +39,8 @@ Flight = tuple[Job, Sequence, list[Row]]
 
 
 class Scheduler:
-    """A running job is in `_prompts` while it has a run of tokens to send, then waits for its
-    pick, then is in `_ready` with one token to send, and so on."""
+    """A running job is in `_prefills` while it has a run of tokens to send, then waits for its
+    sampled token, then is in `_ready` with one token to send, and so on."""
 
     def __init__(
         self,
@@ -50,29 +50,35 @@ class Scheduler:
         prefix_cache: bool,
     ) -> None:
         self.pipeline = pipeline
-        self.books = Sequences(pipeline.blocks)
+        self.kv = KvManager(pipeline.blocks)
         self.running: dict[Job, None] = {}  # oldest first
-        self.seats_taken = 0
+        self.running_sequences = 0
         self.in_flight: dict[int, list[Flight]] = {}
         self._waiting = waiting
         self._max_running, self._prefix_cache = max_running, prefix_cache
-        self._prompts: dict[Job, int] = {}  # with the tokens that each had to compute
+        self._prefills: dict[Job, int] = {}  # with the tokens that each had to compute
         self._ready: dict[Job, None] = {}
-        self._prompt_seats = 0
+        self._prefilling_sequences = 0
         self._number = 1
+
+    @property
+    def _decoding_sequences(self) -> int:
+        return self.running_sequences - self._prefilling_sequences
 
     def schedule(self, admissions: int) -> Step | None:
         """The next step, if there is work and room for it. It admits at most `admissions` jobs."""
-        # One more step of prompts is queued, to cover the gaps between steps. A lone stage does
+        # One more step of prefill is queued, to cover the gaps between steps. A lone stage does
         # without it while streams decode, as they would get into only every other step.
-        stages, prompts = self.pipeline.stages, self._prompts or (admissions and self._waiting)
-        extra = bool(prompts) and (stages > 1 or self.seats_taken == self._prompt_seats)
-        if len(self.in_flight) >= stages + extra:
+        depth = self.pipeline.stages
+        has_prefill = self._prefills or (admissions and self._waiting)
+        if has_prefill and (depth > 1 or not self._decoding_sequences):
+            depth += 1
+        if len(self.in_flight) >= depth:
             return None
         step = Step(self.pipeline.epoch, self._number, [])
         flights: list[Flight] = []
         starved = self._add_decodes(step, flights)
-        self._add_prompts(step, flights, 0 if starved else admissions)
+        self._add_prefills(step, flights, 0 if starved else admissions)
         if not flights:
             return None
         self.in_flight[step.number] = flights
@@ -80,17 +86,17 @@ class Scheduler:
         return step
 
     def resume(self, job: Job) -> None:
-        """Note that a job has its pick, and so a new token to send."""
+        """Note that a job has a newly sampled token to send."""
         self._ready[job] = None
 
     def retire(self, job: Job) -> None:
         if job in self.running:
             del self.running[job]
-            self.seats_taken -= job.width
+            self.running_sequences -= job.width
             self._ready.pop(job, None)
-            self._finish_prompt(job)
+            self._finish_prefill(job)
             for sequence in job.sequences:
-                self.books.retire(sequence)
+                self.kv.retire(sequence)
             job.sequences = []
 
     def preempt(self, job: Job) -> None:
@@ -104,9 +110,8 @@ class Scheduler:
 
     def _add_decodes(self, step: Step, flights: list[Flight]) -> bool:
         """Add an even share of the ready jobs. Return whether one of them lacks blocks."""
-        decoding = self.seats_taken - self._prompt_seats
-        share = -(-decoding // self.pipeline.stages)
-        room = _FREE_ROWS // share - 1 if share and not self._prompts else 0
+        share = math.ceil(self._decoding_sequences / self.pipeline.stages)
+        room = _FREE_ROWS // share - 1 if share and not self._prefills else 0
         starved = False
         for job in list(self._ready):
             if len(step.rows) >= share:
@@ -114,7 +119,7 @@ class Scheduler:
             group = job.sequences
             if not group:  # preempted a moment ago
                 continue
-            needed = self.books.blocks_to_advance(group)
+            needed = self.kv.blocks_to_advance(group)
             if needed and not self._make_room(job, needed):
                 starved = True
                 continue
@@ -122,53 +127,53 @@ class Scheduler:
             rows = []
             for sequence in group:
                 if needed:
-                    self.books.advance(sequence, step.copies)
+                    self.kv.advance(sequence, step.copies)
                 tokens = sequence.tokens.ids[-1:]
-                if room > 0 and job.guesser:
-                    tokens += job.guesser.guess(sequence.tokens.ids, self._guess_room(job, room))
-                    self.books.grow(sequence, sequence.scheduled + len(tokens))
+                if room > 0 and job.lookup:
+                    tokens += job.lookup.propose(sequence.tokens.ids, self._draft_room(job, room))
+                    self.kv.grow(sequence, sequence.scheduled + len(tokens))
                 rows.append(self._add_row(step, job, sequence, tokens, len(tokens)))
             flights.append((job, group[0], rows))
         return starved
 
-    def _guess_room(self, job: Job, room: int) -> int:
-        """Guesses stay within the request's length, and take only blocks that are spare."""
-        (sequence,), ticket = job.sequences, job.ticket
-        spare = max(0, self.books.pool.available - self.seats_taken)
+    def _draft_room(self, job: Job, room: int) -> int:
+        """Draft tokens stay within the request's length, and take only blocks that are spare."""
+        (sequence,), state = job.sequences, job.state
+        spare = max(0, self.kv.pool.available - self.running_sequences)
         held = (len(sequence.blocks) + spare) * BLOCK_TOKENS
-        last = min(held, len(ticket.request.prompt) + ticket.limit - 1)
+        last = min(held, len(state.request.prompt) + state.limit - 1)
         return min(room, last - len(sequence.tokens.ids))
 
     def _make_room(self, job: Job, needed: int) -> bool:
         """Preempt younger jobs, never older ones, so that the oldest always gets to its end."""
-        if needed > self.books.pool.available:
+        if needed > self.kv.pool.available:
             for victim in reversed(list(self.running)):
-                if victim is job or needed <= self.books.pool.available:
+                if victim is job or needed <= self.kv.pool.available:
                     break
                 if victim.sequences[0].last_step != self._number:
                     self.preempt(victim)
-        return needed <= self.books.pool.available
+        return needed <= self.kv.pool.available
 
-    def _add_prompts(self, step: Step, flights: list[Flight], admissions: int) -> None:
+    def _add_prefills(self, step: Step, flights: list[Flight], admissions: int) -> None:
         """Fill what is left of the token budget, oldest prompt first."""
         budget = self.pipeline.step_tokens
         left = max(budget - len(step.rows), min(budget, BLOCK_TOKENS))  # decodes never starve it
         while left > 0:
-            if not self._prompts:
+            if not self._prefills:
                 if not (admissions and self._admit()):
                     return
                 admissions -= 1
-            job = next(iter(self._prompts))
+            job = next(iter(self._prefills))
             (sequence,) = job.sequences
             start, ids = sequence.scheduled, sequence.tokens.ids
-            end = max(start + min(left, self._chunk(job)), job.ticket.span)
+            end = max(start + min(left, self._chunk(job)), job.state.span)
             end = min(end, len(ids))
-            samples = max(0, end - max(start, job.first_picked))
+            samples = max(0, end - max(start, job.first_sampled))
             row = self._add_row(step, job, sequence, ids[start:end], samples)
             flights.append((job, sequence, [row]))
             if end < len(ids):
                 return
-            self._finish_prompt(job)
+            self._finish_prefill(job)
             left -= end - start
 
     def _chunk(self, job: Job) -> int:
@@ -176,7 +181,7 @@ class Scheduler:
 
         In n chunks, that takes (n + stages - 1) * (overhead + length / n) tokens' time.
         """
-        pipeline, length = self.pipeline, self._prompts[job]
+        pipeline, length = self.pipeline, self._prefills[job]
         if pipeline.stages == 1 or self._waiting:
             return pipeline.step_tokens
         chunks = math.sqrt((pipeline.stages - 1) * length / pipeline.overhead_tokens)
@@ -184,37 +189,37 @@ class Scheduler:
 
     def _admit(self) -> bool:
         job = next(iter(self._waiting), None)
-        if job is None or self.seats_taken + job.width > self._max_running:
+        if job is None or self.running_sequences + job.width > self._max_running:
             return False
-        cacheable = self._prefix_cache and not job.ticket.span
-        sequence = self.books.admit(job.known, cacheable, job.first_picked)
+        cacheable = self._prefix_cache and not job.state.span
+        sequence = self.kv.admit(job.known, cacheable, job.first_sampled)
         if sequence is None:
             return False
-        if job.ticket.cached_tokens is None:
-            job.ticket.cached_tokens = sequence.confirmed
+        if job.state.cached_tokens is None:
+            job.state.cached_tokens = sequence.confirmed
         job.start(sequence)
         del self._waiting[job]
         self.running[job] = None
-        self._prompts[job] = len(job.known.ids) - sequence.confirmed
-        self.seats_taken += job.width
-        self._prompt_seats += job.width
+        self._prefills[job] = len(job.known.ids) - sequence.confirmed
+        self.running_sequences += job.width
+        self._prefilling_sequences += job.width
         return True
 
-    def _finish_prompt(self, job: Job) -> None:
-        if job in self._prompts:
-            del self._prompts[job]
-            self._prompt_seats -= job.width
+    def _finish_prefill(self, job: Job) -> None:
+        if job in self._prefills:
+            del self._prefills[job]
+            self._prefilling_sequences -= job.width
 
     def _add_row(
         self, step: Step, job: Job, sequence: Sequence, tokens: array[int], samples: int
     ) -> Row:
-        start, ticket = sequence.scheduled, job.ticket
+        start, state = sequence.scheduled, job.state
         sequence.scheduled = end = start + len(tokens)
         sequence.last_step = step.number
-        if samples and not sequence.opened:
-            sequence.opened = True
-            step.openings.append(job.opening(sequence))
+        if samples and not sequence.started:
+            sequence.started = True
+            step.starts.append(job.sequence_start(sequence))
         blocks = sequence.blocks[: blocks_for(end)]
-        row = Row(sequence.id, start, tokens, blocks, samples, ticket.span, ticket.anchor)
+        row = Row(sequence.id, start, tokens, blocks, samples, state.span, state.anchor)
         step.rows.append(row)
         return row

@@ -1,4 +1,4 @@
-"""Guesses by prompt lookup: what followed these tokens before may follow them again."""
+"""Draft tokens by prompt lookup: what followed these tokens before may follow them again."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ _LOOK_BACK = 1 << 15  # bounds the cost of a search
 _FIRST_LENGTH, _LONGEST, _LONGEST_PAUSE = 3, 15, 64
 
 
-class Guesser:
-    """Guesses further while its guesses hold, and rests for longer each time that they miss."""
+class PromptLookup:
+    """Drafts further while its tokens are accepted, and rests for longer after each miss."""
 
     def __init__(self) -> None:
         self._length = _FIRST_LENGTH
         self._pause = self._resting = 0
 
-    def guess(self, tokens: array[int], room: int) -> array[int]:
+    def propose(self, tokens: array[int], room: int) -> array[int]:
         if self._resting:
             self._resting -= 1
             return tokens[:0]
@@ -29,8 +29,8 @@ class Guesser:
         following = recent[at // size + _MATCH :][:length]
         return (following * length)[:length]  # a match near the end is a cycle
 
-    def learn(self, guessed: int, accepted: int) -> None:
-        if accepted == guessed:
+    def learn(self, drafted: int, accepted: int) -> None:
+        if accepted == drafted:
             self._length = min(2 * self._length + 1, _LONGEST)
         else:
             self._length = max(accepted, _FIRST_LENGTH)

@@ -510,7 +510,7 @@ class Assign(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEAT_FIELD_NUMBER: _builtins.int
+    PREPARED_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     STEP_ROWS_FIELD_NUMBER: _builtins.int
@@ -527,11 +527,11 @@ class Assign(_message.Message):
     rendezvous: _builtins.str
     """Where the stage's ranks find each other."""
     @_builtins.property
-    def seat(self) -> Global___Prepare: ...
+    def prepared(self) -> Global___Prepare: ...
     def __init__(
         self,
         *,
-        seat: Global___Prepare | None = ...,
+        prepared: Global___Prepare | None = ...,
         blocks: _builtins.int = ...,
         step_tokens: _builtins.int = ...,
         step_rows: _builtins.int = ...,
@@ -539,9 +539,9 @@ class Assign(_message.Message):
         stall_timeout_s: _builtins.float = ...,
         rendezvous: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["seat", b"seat"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prepared", b"prepared"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "max_context", b"max_context", "rendezvous", b"rendezvous", "seat", b"seat", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "max_context", b"max_context", "prepared", b"prepared", "rendezvous", b"rendezvous", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -557,7 +557,7 @@ class Step(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
-    OPENINGS_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     ACTIVATIONS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
@@ -575,7 +575,7 @@ class Step(_message.Message):
     activations: _builtins.bytes
     """float32 [tokens, hidden_size]."""
     @_builtins.property
-    def openings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Opening]: ...
+    def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart]: ...
     def __init__(
         self,
         *,
@@ -585,21 +585,21 @@ class Step(_message.Message):
         tokens: _builtins.bytes = ...,
         blocks: _builtins.bytes = ...,
         copies: _builtins.bytes = ...,
-        openings: _abc.Iterable[Global___Opening] | None = ...,
+        starts: _abc.Iterable[Global___SequenceStart] | None = ...,
         hidden_size: _builtins.int = ...,
         activations: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "openings", b"openings", "rows", b"rows", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
-class Opening(_message.Message):
-    """See ftcluster.steps.Opening and Sampling."""
+class SequenceStart(_message.Message):
+    """See ftcluster.steps.SequenceStart and Sampling."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -680,7 +680,7 @@ class Opening(_message.Message):
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
-    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Opening.Word]: ...
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart.Word]: ...
     def __init__(
         self,
         *,
@@ -701,7 +701,7 @@ class Opening(_message.Message):
         presence_penalty: _builtins.float = ...,
         frequency_penalty: _builtins.float = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
-        bad_words: _abc.Iterable[Global___Opening.Word] | None = ...,
+        bad_words: _abc.Iterable[Global___SequenceStart.Word] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -709,24 +709,24 @@ class Opening(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Opening: _TypeAlias = Opening  # noqa: Y015
+Global___SequenceStart: _TypeAlias = SequenceStart  # noqa: Y015
 
 @_typing.final
 class StepResult(_message.Message):
-    """Each pick is its token, then its top candidates, then its branches, in `tokens` and `logprobs`."""
+    """Each sampled token comes before its top candidates and its branches, in `tokens` and `logprobs`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     EPOCH_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
-    PICKS_FIELD_NUMBER: _builtins.int
+    SAMPLED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     BRANCH_SCORES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
-    def picks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def sampled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each: its sequence, and its numbers of top and of branches."""
 
     @_builtins.property
@@ -740,14 +740,14 @@ class StepResult(_message.Message):
         *,
         epoch: _builtins.int = ...,
         number: _builtins.int = ...,
-        picks: _abc.Iterable[_builtins.int] | None = ...,
+        sampled: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         branch_scores: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch_scores", b"branch_scores", "epoch", b"epoch", "logprobs", b"logprobs", "number", b"number", "picks", b"picks", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch_scores", b"branch_scores", "epoch", b"epoch", "logprobs", b"logprobs", "number", b"number", "sampled", b"sampled", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

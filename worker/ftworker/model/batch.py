@@ -28,7 +28,7 @@ class Indices(NamedTuple):
     block_tables: NDArray[np.int32]
 
 
-class Sampled(NamedTuple):
+class SampledPositions(NamedTuple):
     """The tokens of a step that reach the head."""
 
     tokens: Tensor  # [S]: their numbers among the step's tokens

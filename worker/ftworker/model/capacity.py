@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ftcluster.errors import UserError
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Opening, Row, Sampling
+from ftcluster.steps import Row, Sampling, SequenceStart
 from ftops.cuda_device import Gpu, is_out_of_memory
 from ftworker.history import History
 
@@ -23,7 +23,7 @@ def largest_step(tokens: int, rows: int, max_context: int) -> tuple[list[Row], d
     length = min(-(-tokens // count), max_context)
     row = Row(0, 0, array("i", [0]) * length, array("i", [0]) * blocks_for(length), length)
     sampling = Sampling(temperature=1.0, logit_bias=((0, 1.0),))
-    return [row] * count, {0: History(Opening(0, row.tokens, 0, sampling, top=1, branches=1))}
+    return [row] * count, {0: History(SequenceStart(0, row.tokens, 0, sampling, top=1, branches=1))}
 
 
 def fit_blocks(

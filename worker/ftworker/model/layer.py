@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ftops.ops import Matrix, Norm, Paging, Rotation
-from ftworker.model.batch import Sampled
+from ftworker.model.batch import SampledPositions
 from ftworker.model.parts import Parts
 
 # Sums a tensor over a stage's ranks, in place.
@@ -45,7 +45,7 @@ class Layer:
         paging: Paging,
         rotation: Rotation | None,
         reduce: Reduce,
-        only: Sampled | None = None,
+        only: SampledPositions | None = None,
     ) -> Tensor:
         """With `only`, the other tokens go no further than the cache, and are not in the result."""
         ops, working = self.ops, self.working

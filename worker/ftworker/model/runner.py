@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Activations, Pick, Row
+from ftcluster.steps import Activations, Row, SampledToken
 from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
-from ftworker.model.batch import Batch, Sampled, index_rows, sampled_rows, sampled_tokens
+from ftworker.model.batch import Batch, SampledPositions, index_rows, sampled_rows, sampled_tokens
 from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
@@ -85,8 +85,8 @@ class Runner:
 
     def sample(
         self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
-    ) -> list[Pick]:
-        """Run the last stage, and pick after each sampled position, in the order of the rows."""
+    ) -> list[SampledToken]:
+        """Run the last stage, and sample where the rows ask for it, in the order of the rows."""
         head = self._decoder.head
         assert head is not None
         x = self._run(rows, activations)
@@ -95,7 +95,8 @@ class Runner:
             for row in rows
             for back in range(row.samples, 0, -1)
         ]
-        return Sampler(self._ops, head.forward, self._transfers, self._progressed).pick(x, targets)
+        sampler = Sampler(self._ops, head.forward, self._transfers, self._progressed)
+        return sampler.sample(x, targets)
 
     def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
         """The residual stream: of every token, or at the model's end, of those that are sampled."""
@@ -116,7 +117,7 @@ class Runner:
         (sampled,) = self._transfers.upload(sampled_tokens(rows))
         if graph:
             return graph.replay(x, reduce).index_select(0, sampled)
-        only = Sampled(sampled, self._upload(sampled_rows(rows)).paging)
+        only = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
         return self._last.forward(self._earlier.forward(x, batch, reduce), batch, reduce, only)
 
     def _upload(self, rows: list[Row]) -> Batch:

@@ -1,4 +1,4 @@
-"""From the residual stream to picks. All work is queued first, and read back at once."""
+"""From the residual stream to sampled tokens. All work is queued first, and read back at once."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftcluster.steps import Candidate, Pick
+from ftcluster.steps import Candidate, SampledToken
 from ftops.ops import Draws, Ops
 from ftworker.history import History
 from ftworker.model.transfers import Transfers
@@ -18,7 +18,7 @@ HEAD_ROWS = 256
 
 class Target(NamedTuple):
     history: History
-    position: int  # in the history, of the token to pick
+    position: int  # in the history, of the token to sample
 
 
 class Sampler:
@@ -32,18 +32,18 @@ class Sampler:
         self._ops, self._head = ops, head
         self._transfers, self._progressed = transfers, progressed
 
-    def pick(self, x: Tensor, targets: list[Target]) -> list[Pick]:
-        """Pick the token that follows each row of x."""
+    def sample(self, x: Tensor, targets: list[Target]) -> list[SampledToken]:
+        """Sample the token that follows each row of x."""
         pieces = [targets[at : at + HEAD_ROWS] for at in range(0, len(targets), HEAD_ROWS)]
         queued: list[Tensor] = []
         for number, piece in enumerate(pieces):
             queued += self._queue(x[number * HEAD_ROWS :][:HEAD_ROWS], piece)
             self._progressed()
         results = iter(self._transfers.download(*queued))
-        return [pick for piece in pieces for pick in _read(piece, results)]
+        return [sample for piece in pieces for sample in _read(piece, results)]
 
     def _queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
-        """Ids and their logprobs: the picks, then the top and the branches if any row asks."""
+        """Ids and their logprobs: those sampled, then the top and branches if a row asks."""
         ops, upload = self._ops, self._transfers.upload
         logits = self._head(x)
         normaliser = ops.log_sum_exp(logits)[:, None]
@@ -84,7 +84,7 @@ class Sampler:
         return edit
 
     def _draws(self, targets: list[Target]) -> Draws:
-        settings = [target.history.opening.sampling for target in targets]
+        settings = [target.history.start.sampling for target in targets]
         keys = b"".join(history.key(position) for history, position in targets)
         fields = self._transfers.upload(
             np.array([s.temperature for s in settings], np.float32),
@@ -98,26 +98,26 @@ class Sampler:
 
 def _widths(targets: list[Target]) -> tuple[int, int]:
     """The most top tokens, and the most branches, that any of the rows reports."""
-    openings = [target.history.opening for target in targets]
-    return max(o.top for o in openings), max(o.branches for o in openings)
+    starts = [target.history.start for target in targets]
+    return max(o.top for o in starts), max(o.branches for o in starts)
 
 
-def _read(targets: list[Target], results: Iterator[Tensor]) -> list[Pick]:
+def _read(targets: list[Target], results: Iterator[Tensor]) -> list[SampledToken]:
     """Take the results of one `_queue` from the iterator."""
 
     def candidates() -> list[list[Candidate]]:
         rows = zip(next(results).tolist(), next(results).tolist(), strict=True)
         return [list(map(Candidate, *row)) for row in rows]
 
-    openings = [target.history.opening for target in targets]
-    picks = [Pick(*chosen) for (chosen,) in candidates()]
+    starts = [target.history.start for target in targets]
+    sampled = [SampledToken(*chosen) for (chosen,) in candidates()]
     top, branches = _widths(targets)
     if top:
         for row, best in enumerate(candidates()):
-            picks[row] = picks[row]._replace(top=tuple(best[: openings[row].top]))
+            sampled[row] = sampled[row]._replace(top=tuple(best[: starts[row].top]))
     if branches:
         rows = zip(candidates(), next(results).tolist(), strict=True)
         for row, (best, scores) in enumerate(rows):
             scored = tuple(zip(best, scores, strict=True))
-            picks[row] = picks[row]._replace(branches=scored[: openings[row].branches])
-    return picks
+            sampled[row] = sampled[row]._replace(branches=scored[: starts[row].branches])
+    return sampled

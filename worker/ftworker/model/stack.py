@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ftops.cpu import CpuOps
 from ftops.tape import Tape
-from ftworker.model.batch import Batch, Sampled
+from ftworker.model.batch import Batch, SampledPositions
 from ftworker.model.decoder import Decoder
 from ftworker.model.layer import Layer, Reduce
 
@@ -24,7 +24,7 @@ class Stack:
         self._tape: Tape | None = None
 
     def forward(
-        self, x: Tensor, batch: Batch, reduce: Reduce, only: Sampled | None = None
+        self, x: Tensor, batch: Batch, reduce: Reduce, only: SampledPositions | None = None
     ) -> Tensor:
         """Run the residual stream through the layers. `only` is for a stack of one."""
         ops, inputs = self._decoder.ops, (x, batch.rotary_positions, *batch.paging)
@@ -44,7 +44,7 @@ class Stack:
         batch: Batch,
         reduce: Reduce,
         progressed: Callable[[], None],
-        only: Sampled | None = None,
+        only: SampledPositions | None = None,
     ) -> Tensor:
         rotation = self._decoder.rotation(batch)
         for layer, cache in self._layers:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ftcluster.steps import Candidate, Pick
+from ftcluster.steps import Candidate, SampledToken
 from ftcoord.api.answer import Answer, Output
 from ftcoord.api.openai.parameters import ChatBody, CompletionBody
 from ftcoord.checkpoints import Tokenizer
@@ -31,7 +31,7 @@ class Choice:
         choice: Json = {"index": self._index, "finish_reason": _FINISH_REASONS[output.finish]}
         news = self._fill(choice, output)
         if self._with_ids:
-            choice["token_ids"] = [pick.token for pick in output.picks]
+            choice["token_ids"] = [sample.token for sample in output.sampled]
         worth_sending = news or self._with_ids or output.finish or not self.started
         self.started = True
         return choice if worth_sending else None
@@ -75,18 +75,18 @@ class CompletionChoice(Choice):
         choice["logprobs"] = None
         if self._body.logprobs is not None:
             first = self._answer.request.prompt[:1] if echoing else ()
-            picks = self._answer.prompt_picks + output.picks if echoing else output.picks
-            choice["logprobs"] = self._logprobs(first, picks)
+            sampled = self._answer.prompt_logprobs + output.sampled if echoing else output.sampled
+            choice["logprobs"] = self._logprobs(first, sampled)
         return bool(choice["text"] or choice["logprobs"])
 
-    def _logprobs(self, unscored: Sequence[int], picks: Sequence[Pick]) -> Json:
+    def _logprobs(self, unscored: Sequence[int], sampled: Sequence[SampledToken]) -> Json:
         """Nothing precedes the first token of a prompt, so it has no probability."""
-        tokens = [*unscored, *(pick.token for pick in picks)]
+        tokens = [*unscored, *(sample.token for sample in sampled)]
         blanks = [None] * len(unscored)
         return {
             "tokens": [_name(self._bytes(token)) for token in tokens],
-            "token_logprobs": [*blanks, *(_finite(pick.logprob) for pick in picks)],
-            "top_logprobs": [*blanks, *map(self._top, picks)],
+            "token_logprobs": [*blanks, *(_finite(sample.logprob) for sample in sampled)],
+            "top_logprobs": [*blanks, *map(self._top, sampled)],
             "text_offset": list(map(self._advance, tokens)),
         }
 
@@ -100,9 +100,9 @@ class CompletionChoice(Choice):
                 self._offset += len(self._characters.decode(data))
         return start
 
-    def _top(self, pick: Pick) -> dict[str, float]:
+    def _top(self, sample: SampledToken) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (*pick.top, Candidate(pick.token, pick.logprob)):
+        for token, logprob in (*sample.top, Candidate(sample.token, sample.logprob)):
             top.setdefault(_name(self._bytes(token)), _finite(logprob))
         return top
 
@@ -132,14 +132,14 @@ class ChatChoice(Choice):
         if self._calls and choice["finish_reason"] == "stop":
             choice["finish_reason"] = "tool_calls"
         choice["delta" if streamed else "message"] = message
-        choice["logprobs"] = self._logprobs(output.picks) if self._body.logprobs else None
+        choice["logprobs"] = self._logprobs(output.sampled) if self._body.logprobs else None
         return bool(message or choice["logprobs"])
 
-    def _logprobs(self, picks: Sequence[Pick]) -> Json:
+    def _logprobs(self, sampled: Sequence[SampledToken]) -> Json:
         content = [
-            self._entry(pick.token, pick.logprob)
-            | {"top_logprobs": [self._entry(*candidate) for candidate in pick.top]}
-            for pick in picks
+            self._entry(sample.token, sample.logprob)
+            | {"top_logprobs": [self._entry(*candidate) for candidate in sample.top]}
+            for sample in sampled
         ]
         return {"content": content, "refusal": None}
 

@@ -15,11 +15,11 @@ from starlette.types import Receive, Scope, Send
 
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer, Output
-from ftcoord.api.draft import Draft
 from ftcoord.api.http import openai_error
 from ftcoord.api.intake import Intake
 from ftcoord.api.openai.choices import ChatChoice, Choice, CompletionChoice, Json
 from ftcoord.api.openai.parameters import Body, ChatBody, CompletionBody
+from ftcoord.api.params import RequestParams
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop, run_all
 from ftcoord.engine.request import Update
@@ -73,12 +73,12 @@ class _Endpoints:
         return model | ({"max_model_len": self._service.max_context} if self._service.ready else {})
 
     async def completions(self, request: Request) -> "_Exchange":
-        body, drafts = await _read(request, CompletionBody)
+        body, each_params = await _read(request, CompletionBody)
         prompts = []
-        for number, draft in enumerate(drafts):
-            answer = await self._intake.open(draft)
+        for number, params in enumerate(each_params):
+            answer = await self._intake.open(params)
             tokenizer = self._service.checkpoint.tokenizer
-            echo = draft.prompt if body.echo and isinstance(draft.prompt, str) else ""
+            echo = params.prompt if body.echo and isinstance(params.prompt, str) else ""
             if body.echo and tokenizer and not echo:
                 echo = await self._intake.detokenize(answer.request.prompt)
             indices = range(number * body.n, (number + 1) * body.n)
@@ -89,8 +89,8 @@ class _Endpoints:
         return _Exchange(self._service, body, self._head("cmpl", "text_completion", body), prompts)
 
     async def chat(self, request: Request) -> "_Exchange":
-        body, (draft,) = await _read(request, ChatBody)
-        answer = await self._intake.open(draft)
+        body, (params,) = await _read(request, ChatBody)
+        answer = await self._intake.open(params)
         choices = [ChatChoice(i, self._service.checkpoint.tokenizer, body) for i in range(body.n)]
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = self._head("chatcmpl", kind, body)
@@ -112,12 +112,12 @@ def _check_echoes(body: CompletionBody, prompt_tokens: int) -> None:
         raise InvalidField("n", f"must be at most {most} to echo so much")
 
 
-async def _read(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, list[Draft]]:
+async def _read(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, list[RequestParams]]:
     data = await request.body()
 
-    def parse() -> tuple[AnyBody, list[Draft]]:
+    def parse() -> tuple[AnyBody, list[RequestParams]]:
         body = kind.parse(data)
-        return body, body.drafts()
+        return body, body.params()
 
     return await off_loop(len(data), parse)
 
@@ -140,7 +140,7 @@ class _Exchange:
             if self.body.stream:
                 return await self._stream(running, _Events(send))
             outputs = await run_all(prompt.answer.whole(updates) for prompt, updates in running)
-        size = sum(a.size(a.new_tokens + len(a.prompt_picks) * len(c)) for a, c in self.prompts)
+        size = sum(a.size(a.new_tokens + len(a.prompt_logprobs) * len(c)) for a, c in self.prompts)
         content = await off_loop(size, self._whole, outputs)
         return await Response(content, media_type="application/json")(scope, receive, send)
 
@@ -168,7 +168,9 @@ class _Exchange:
             answer = prompt.answer
             async for update in updates:
                 choice, output = prompt.choices[update.index], answer.add(update)
-                tokens = len(output.picks) + (0 if choice.started else len(answer.prompt_picks))
+                tokens = len(output.sampled) + (
+                    0 if choice.started else len(answer.prompt_logprobs)
+                )
                 if data := await off_loop(answer.size(tokens), chunk, choice, output):
                     await events.send(data)
 

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests, and the drafts that they stand for."""
+"""The bodies of OpenAI's requests, and the RequestParams that they stand for."""
 
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -7,8 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ftcoord.api import limits
 from ftcoord.api.chat import Chat, Message, ToolCall
-from ftcoord.api.draft import Draft, check_count
 from ftcoord.api.json_text import parse_json
+from ftcoord.api.params import RequestParams, check_count
 from ftcoord.api.statuses import InvalidField
 
 Item = TypeVar("Item")
@@ -135,7 +135,7 @@ class CompletionBody(Body):
     logprobs: int | None = None
     best_of: int | None = None
 
-    def drafts(self) -> list[Draft]:
+    def params(self) -> list[RequestParams]:
         if self.best_of not in (None, 1, self.n):
             raise InvalidField("best_of", "is not supported except as n: leave it out")
         settings = self._settings(top_logprobs="logprobs")
@@ -145,7 +145,9 @@ class CompletionBody(Body):
         scored = self.logprobs is not None or settings["max_new_tokens"] == 0
         settings["prompt_logprobs"] = self.echo and scored
         prompts = self._prompts()
-        return [Draft(prompt, prompts_in_call=len(prompts), **settings) for prompt in prompts]
+        return [
+            RequestParams(prompt, prompts_in_call=len(prompts), **settings) for prompt in prompts
+        ]
 
     def _prompts(self) -> list[str | list[int]]:
         one = self.prompt
@@ -231,7 +233,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def drafts(self) -> list[Draft]:
+    def params(self) -> list[RequestParams]:
         if self.tool_choice not in ("auto", "none"):
             raise InvalidField("tool_choice", 'is not supported except as "auto" or "none"')
         if self.top_logprobs and not self.logprobs:
@@ -247,4 +249,4 @@ class ChatBody(Body):
             self.chat_template_kwargs,
             self._sent_bytes,
         )
-        return [Draft(chat, top_logprobs=self.top_logprobs, **self._settings())]
+        return [RequestParams(chat, top_logprobs=self.top_logprobs, **self._settings())]

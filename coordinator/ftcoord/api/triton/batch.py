@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import NamedTuple
 
-from ftcluster.steps import Pick
+from ftcluster.steps import SampledToken
 from ftcoord.api.triton.tensors import Tensors, allocate
 from ftcoord.engine.request import Request, Update
 
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 class _Beam:
     def __init__(self) -> None:
-        self.unshown: deque[Pick] = deque()
+        self.unshown: deque[SampledToken] = deque()
         self.finished = False
 
 
@@ -63,7 +63,7 @@ class Batch:
         for index, (row, beams) in enumerate(zip(self._rows, self._beams, strict=True)):
             while not all(beam.unshown or beam.finished for beam in beams):
                 update = await anext(row.updates)
-                beams[update.index].unshown += update.picks
+                beams[update.index].unshown += update.sampled
                 beams[update.index].finished = update.finish is not None
             for k, beam in enumerate(beams):
                 if beam.unshown:
@@ -71,8 +71,8 @@ class Batch:
         self._step += 1
         await asyncio.sleep(0)  # beams arrive whole, and showing them must not hog the loop
 
-    def _show(self, pick: Pick, row: int, beam: int, prompt_length: int) -> None:
-        self.tensors["output_ids"][row, beam, prompt_length + self._step] = pick.token
+    def _show(self, sample: SampledToken, row: int, beam: int, prompt_length: int) -> None:
+        self.tensors["output_ids"][row, beam, prompt_length + self._step] = sample.token
         self.tensors["sequence_length"][row, beam] += 1
-        self.tensors["output_log_probs"][row, beam, self._step] = pick.logprob
-        self.tensors["cum_log_probs"][row, beam] += pick.logprob
+        self.tensors["output_log_probs"][row, beam, self._step] = sample.logprob
+        self.tensors["cum_log_probs"][row, beam] += sample.logprob

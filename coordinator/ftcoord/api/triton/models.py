@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftcoord.api import limits
-from ftcoord.api.draft import check_count
 from ftcoord.api.intake import Intake
+from ftcoord.api.params import check_count
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop
 from ftcoord.api.triton import rows, signatures, word_lists
@@ -33,7 +33,7 @@ _PREPROCESSED = {
 
 
 class _TextInputs(NamedTuple):
-    """What a model that takes text calls these fields of a draft."""
+    """What a model that takes text calls these fields of RequestParams."""
 
     prompt: str
     max_new_tokens: str
@@ -108,8 +108,8 @@ class Models:
         self, inputs: Tensors, request_id: str, names: dict[str, str], running: ExitStack
     ) -> Batch:
         size = sum(array.size for array in inputs.values())
-        drafts = await off_loop(size, rows.drafts, inputs, request_id, names)
-        requests = [await self._intake.prepare(draft) for draft in drafts]
+        by_row = await off_loop(size, rows.params_of_rows, inputs, request_id, names)
+        requests = [await self._intake.prepare(params) for params in by_row]
         started = [
             Row(request, running.enter_context(self._service.submit(request)))
             for request in requests

@@ -1,18 +1,18 @@
-"""Turns each row of the model `fastertransformer`'s inputs into a draft of a request.
+"""Turns each row of the model `fastertransformer`'s inputs into RequestParams.
 
 Every setting is given, with FasterTransformer's default, so generation_config.json has no say.
 """
 
 from typing import Any
 
-from ftcoord.api.draft import Draft
+from ftcoord.api.params import RequestParams
 from ftcoord.api.triton import word_lists
 from ftcoord.api.triton.tensors import Tensors
 from ftcoord.errors import InvalidArgument
 
 _MAX_TOP_K = 1024
 
-# What the fields of a draft are called here.
+# What the fields of RequestParams are called here.
 _NAMES = {
     "request_id": "id",
     "prompt": "input_ids",
@@ -29,24 +29,24 @@ _NAMES = {
 }
 
 
-def drafts(inputs: Tensors, request_id: str, names: dict[str, str]) -> list[Draft]:
+def params_of_rows(inputs: Tensors, request_id: str, names: dict[str, str]) -> list[RequestParams]:
     """`names` says what some fields are called in errors, where the inputs were derived."""
     rows = range(len(inputs["input_ids"]))
-    return [_draft(inputs, row, request_id, _NAMES | names) for row in rows]
+    return [_params(inputs, row, request_id, _NAMES | names) for row in rows]
 
 
 def setting(inputs: Tensors, name: str, row: int, default: Any = None) -> Any:
     return inputs[name][row, 0].item() if name in inputs else default
 
 
-def _draft(inputs: Tensors, row: int, request_id: str, names: dict[str, str]) -> Draft:
+def _params(inputs: Tensors, row: int, request_id: str, names: dict[str, str]) -> RequestParams:
     def words(name: str) -> word_lists.Words:
         return word_lists.unpack(name, inputs[name][row]) if name in inputs else ()
 
     beams = setting(inputs, "beam_width", 0) or 1  # row 0 decides for the batch
     temperature, top_k, top_p = _sampling(inputs, row, beams)
     end_id, length = setting(inputs, "end_id", row), setting(inputs, "request_output_len", row)
-    return Draft(
+    return RequestParams(
         prompt=_prompt(inputs, row),
         request_id=request_id,
         max_new_tokens=length,

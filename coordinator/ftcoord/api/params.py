@@ -9,7 +9,7 @@ from ftcoord.api.statuses import InvalidField
 
 
 @dataclass(frozen=True)
-class Draft:
+class RequestParams:
     """The fields mean what they do in inference.proto. None stands for the model's default."""
 
     prompt: str | Sequence[int] | Chat
@@ -65,65 +65,65 @@ class Draft:
         }
 
 
-def check(draft: Draft, vocab_size: int, max_running: int) -> None:
+def check(params: RequestParams, vocab_size: int, max_running: int) -> None:
     """Refuse any setting that could hurt a kernel or the engine. The prompt is checked apart."""
-    check_text("request_id", draft.request_id, limits.MAX_REQUEST_ID_CHARACTERS)
-    _check_sampling(draft, vocab_size)
-    _check_stopping(draft, vocab_size)
-    _check_range("top_logprobs", draft.top_logprobs, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
-    _check_range("n", draft.n, 1, min(limits.MAX_OUTPUTS, max_running))
+    check_text("request_id", params.request_id, limits.MAX_REQUEST_ID_CHARACTERS)
+    _check_sampling(params, vocab_size)
+    _check_stopping(params, vocab_size)
+    _check_range("top_logprobs", params.top_logprobs, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("n", params.n, 1, min(limits.MAX_OUTPUTS, max_running))
     widest = min(limits.MAX_BEAM_WIDTH, max_running, max(1, vocab_size // 2))
-    _check_range("beam_width", draft.beam_width, 1, widest)
+    _check_range("beam_width", params.beam_width, 1, widest)
     steepest = limits.MAX_LENGTH_PENALTY
-    _check_range("length_penalty", draft.length_penalty, -steepest, steepest)
-    if draft.beam_width > 1:
-        _check_search(draft)
-    _check_entries(draft)
+    _check_range("length_penalty", params.length_penalty, -steepest, steepest)
+    if params.beam_width > 1:
+        _check_search(params)
+    _check_entries(params)
 
 
-def _check_sampling(draft: Draft, vocab_size: int) -> None:
+def _check_sampling(params: RequestParams, vocab_size: int) -> None:
     smallest, largest = limits.SMALLEST_SETTING, limits.LARGEST_SETTING
-    _check_range("temperature", draft.temperature, smallest, largest, or_zero=True)
-    _check_range("top_k", draft.top_k, 0, limits.MAX_TOP_K)
-    _check_range("top_p", draft.top_p, smallest, 1)
-    _check_range("min_p", draft.min_p, smallest, 1, or_zero=True)
-    _check_range("seed", draft.seed, 0, (1 << 64) - 1)
-    _check_range("repetition_penalty", draft.repetition_penalty, smallest, largest)
-    _check_range("presence_penalty", draft.presence_penalty, -largest, largest)
-    _check_range("frequency_penalty", draft.frequency_penalty, -largest, largest)
+    _check_range("temperature", params.temperature, smallest, largest, or_zero=True)
+    _check_range("top_k", params.top_k, 0, limits.MAX_TOP_K)
+    _check_range("top_p", params.top_p, smallest, 1)
+    _check_range("min_p", params.min_p, smallest, 1, or_zero=True)
+    _check_range("seed", params.seed, 0, (1 << 64) - 1)
+    _check_range("repetition_penalty", params.repetition_penalty, smallest, largest)
+    _check_range("presence_penalty", params.presence_penalty, -largest, largest)
+    _check_range("frequency_penalty", params.frequency_penalty, -largest, largest)
 
-    check_count("logit_bias", draft.logit_bias, limits.MAX_LOGIT_BIAS)
-    biased = [token for token, _ in draft.logit_bias]
+    check_count("logit_bias", params.logit_bias, limits.MAX_LOGIT_BIAS)
+    biased = [token for token, _ in params.logit_bias]
     check_ids("logit_bias", biased, vocab_size)
     if len(set(biased)) < len(biased):
         raise InvalidField("logit_bias", "names an id twice")
-    for _, bias in draft.logit_bias:
+    for _, bias in params.logit_bias:
         _check_range("logit_bias", bias, -largest, largest)
-    _check_words("bad_words", draft.bad_words, vocab_size)
+    _check_words("bad_words", params.bad_words, vocab_size)
 
 
-def _check_stopping(draft: Draft, vocab_size: int) -> None:
-    check_count("end_ids", draft.end_ids, limits.MAX_END_IDS)
-    check_ids("end_ids", draft.end_ids, vocab_size)
-    check_count("stop", draft.stop, limits.MAX_STOP_STRINGS)
-    for text in draft.stop:
+def _check_stopping(params: RequestParams, vocab_size: int) -> None:
+    check_count("end_ids", params.end_ids, limits.MAX_END_IDS)
+    check_ids("end_ids", params.end_ids, vocab_size)
+    check_count("stop", params.stop, limits.MAX_STOP_STRINGS)
+    for text in params.stop:
         if not text:
             raise InvalidField("stop", "holds an empty string")
         check_text("stop", text, limits.MAX_STOP_CHARACTERS)
-    _check_words("stop_ids", draft.stop_ids, vocab_size)
+    _check_words("stop_ids", params.stop_ids, vocab_size)
 
 
-def _check_search(draft: Draft) -> None:
-    if draft.n > draft.beam_width:
-        raise InvalidField("n", f"must be at most beam_width ({draft.beam_width}), not {draft.n}")
+def _check_search(params: RequestParams) -> None:
+    if params.n > params.beam_width:
+        raise InvalidField("n", f"must be at most beam_width ({params.beam_width}), not {params.n}")
     for name, neutral in (("temperature", 0), ("top_k", 0), ("top_p", 1), ("min_p", 0)):
-        if getattr(draft, name) not in (None, neutral):
+        if getattr(params, name) not in (None, neutral):
             raise InvalidField(name, "cannot be used with beam search, which does not sample")
 
 
-def _check_entries(draft: Draft) -> None:
+def _check_entries(params: RequestParams) -> None:
     """Each sequence takes its own copy of the lists to a worker, and reads it for every token."""
-    entries, sequences = draft.entries, draft.prompts_in_call * max(draft.n, draft.beam_width)
+    entries, sequences = params.entries, params.prompts_in_call * max(params.n, params.beam_width)
     total, most = sum(entries.values()), limits.MAX_LIST_ENTRIES // sequences
     if total > most:
         problem = (

@@ -41,11 +41,11 @@ class Sequence:
     scheduled: int  # positions that have been sent
     confirmed: int  # positions that every stage has computed
     last_step: int = 0
-    opened: bool = False  # the last stage has been sent its Opening
+    started: bool = False  # the last stage has been sent its SequenceStart
 
 
-class Sequences:
-    """The books of one epoch."""
+class KvManager:
+    """Who holds which blocks, in one epoch."""
 
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks)

@@ -27,23 +27,25 @@ Group = tuple[Worker, ...]  # a stage's ranks
 Linked = Callable[[Worker, Worker], bool]
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     worker: Worker
     stage: int
     role: Role
 
 
 @dataclass(frozen=True)
-class Lineup:
+class Layout:
     groups: tuple[Group, ...]
     placement: Placement
 
-    def seats(self) -> Iterator[Seat]:
+    def assignments(self) -> Iterator[Assignment]:
         for stage, group in enumerate(self.groups):
             for rank, worker in enumerate(group):
-                yield Seat(worker, stage, Role(self.placement.layers[stage], rank, len(group)))
+                yield Assignment(
+                    worker, stage, Role(self.placement.layers[stage], rank, len(group))
+                )
 
-    def same_as(self, other: Lineup) -> bool:
+    def same_as(self, other: Layout) -> bool:
         return (self.groups, self.placement.layers) == (other.groups, other.placement.layers)
 
     def __contains__(self, worker: Worker) -> bool:
@@ -58,8 +60,8 @@ class Lineup:
 
 def choose(
     placer: Placer, workers: Sequence[Worker], linked: Linked, fewest: int, most: int
-) -> Lineup:
-    """Line up between `fewest` and `most` stages, disturbing what is loaded as little as can be."""
+) -> Layout:
+    """Lay out between `fewest` and `most` stages, disturbing what is loaded as little as can be."""
     capacities = capacities_of(workers)
     by_memory = sorted(workers, key=lambda worker: -capacities[worker].memory_bytes)
     kept, fresh = _groups(by_memory, placer.ranks, linked)
@@ -77,7 +79,7 @@ def choose(
         stages = [_weakest(group, capacities) for group in chain]
         unchanged = len(chain) == len(held) and chain == preferred[: len(held)]
         try:
-            return Lineup(tuple(chain), placer.place(stages, held if unchanged else ()))
+            return Layout(tuple(chain), placer.place(stages, held if unchanged else ()))
         except DoesNotFit as error:
             refusal = refusal or error
     raise refusal or DoesNotFit("the workers cannot all reach each other")
@@ -85,10 +87,10 @@ def choose(
 
 def as_written(
     placer: Placer, workers: Sequence[Worker], groups: Sequence[Group], counts: Sequence[int]
-) -> Lineup:
+) -> Layout:
     capacities = capacities_of(workers)
     stages = [_weakest(group, capacities) for group in groups]
-    return Lineup(tuple(groups), placer.place_as(stages, counts))
+    return Layout(tuple(groups), placer.place_as(stages, counts))
 
 
 def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
@@ -110,7 +112,12 @@ def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
 
 
 def _weakest(group: Group, capacities: dict[Worker, Capacity]) -> Capacity:
-    return Capacity(*map(min, zip(*(capacities[worker] for worker in group), strict=True)))
+    ranks = [capacities[worker] for worker in group]
+    return Capacity(
+        memory_bytes=min(rank.memory_bytes for rank in ranks),
+        bytes_per_s=min(rank.bytes_per_s for rank in ranks),
+        flops_per_s=min(rank.flops_per_s for rank in ranks),
+    )
 
 
 def _groups(

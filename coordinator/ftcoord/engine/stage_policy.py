@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from ftcluster.errors import UserError
-from ftcoord.engine.lineup import Lineup, Linked, Worker, as_written, choose
+from ftcoord.engine.layout import Layout, Linked, Worker, as_written, choose
 from ftcoord.engine.placement import DoesNotFit, Placer
 
 
@@ -18,7 +18,7 @@ class Written(Protocol):
     def layers(self) -> int: ...
 
 
-class Wishes:
+class StagePolicy:
     """`launched` is the number of workers that the coordinator starts, and so waits for."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Wishes:
         elif stages != "auto" and (total := sum(stage.layers for stage in stages)) != layers:
             raise UserError(f"stages: the layers add up to {total}, but the model has {layers}")
 
-    def choose(self, workers: list[Worker], linked: Linked, *, strict: bool = True) -> Lineup:
+    def choose(self, workers: list[Worker], linked: Linked, *, strict: bool = True) -> Layout:
         placer, stages = self.placer, self.stages
         if stages == "auto":
             fewest, most = 1, placer.spec.layers
@@ -52,7 +52,7 @@ class Wishes:
 
     def _as_written(
         self, stages: Sequence[Written], workers: list[Worker], linked: Linked
-    ) -> Lineup:
+    ) -> Layout:
         named = {worker.name: worker for worker in workers}
         if missing := [name for stage in stages for name in stage.workers if name not in named]:
             raise DoesNotFit(f"waiting for workers: {', '.join(missing)}")
