@@ -1,24 +1,24 @@
 """Steps and their results as protobuf messages. Decoding checks that the parts add up."""
 
+import json
 from array import array
 from importlib.metadata import version
 from itertools import chain, islice
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
+from ftcluster.sampling import Sampling
 from ftcluster.shards import Role
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Candidate, Row, SampledToken, Sampling, SequenceStart, Step, StepResult
+from ftcluster.steps import Candidate, Row, SampledToken, SequenceStart, Step, StepResult
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
 VERSION = wire.Version(protocol=2, release=version("ftcluster"))
 
 _START_FIELDS = ("sequence", "prompt_length", "output_index", "min_new_tokens", "top", "branches")
-_SAMPLING_FIELDS = (
-    *("temperature", "top_k", "top_p", "min_p", "seed"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
+_SAMPLING = TypeAdapter(Sampling)
 
 
 class MalformedStep(ValueError):
@@ -60,6 +60,8 @@ def decode_step(message: wire.Step) -> Step:
         if message.hidden_size:
             shape = len(tokens), message.hidden_size
             activations = np.frombuffer(message.activations, np.float32).reshape(shape)
+    except ValidationError:
+        raise MalformedStep("the sampling settings cannot be read") from None
     except ValueError as error:
         raise MalformedStep(f"an array has the wrong size: {error}") from None
 
@@ -67,9 +69,9 @@ def decode_step(message: wire.Step) -> Step:
     for sequence, start, length, *rest in heads:
         if start < 0 or length < 1:
             raise MalformedStep("a row is empty or starts before position 0")
-        own_tokens = tokens[token : (token := token + length)]
-        own_blocks = blocks[block : (block := block + blocks_for(start + length))]
-        rows.append(Row(sequence, start, own_tokens, own_blocks, *rest))
+        token_end, block_end = token + length, block + blocks_for(start + length)
+        rows.append(Row(sequence, start, tokens[token:token_end], blocks[block:block_end], *rest))
+        token, block = token_end, block_end
     if (token, block) != (len(tokens), len(blocks)):
         raise MalformedStep("the rows do not add up to the tokens and blocks")
     pairs = [(source, target) for source, target in copies]
@@ -77,27 +79,19 @@ def decode_step(message: wire.Step) -> Step:
 
 
 def _encode_start(start: SequenceStart) -> wire.SequenceStart:
-    sampling = start.sampling
     return wire.SequenceStart(
         history=start.history.tobytes(),
         end_ids=start.end_ids,
-        logit_bias=dict(sampling.logit_bias),
-        bad_words=[wire.SequenceStart.Word(ids=word) for word in sampling.bad_words],
+        sampling_json=json.dumps(vars(start.sampling)),
         **{name: getattr(start, name) for name in _START_FIELDS},
-        **{name: getattr(sampling, name) for name in _SAMPLING_FIELDS},
     )
 
 
 def _decode_start(message: wire.SequenceStart) -> SequenceStart:
-    sampling = Sampling(
-        logit_bias=tuple(sorted(message.logit_bias.items())),
-        bad_words=tuple(tuple(word.ids) for word in message.bad_words),
-        **{name: getattr(message, name) for name in _SAMPLING_FIELDS},
-    )
     return SequenceStart(
         history=array("i", message.history),
         end_ids=tuple(message.end_ids),
-        sampling=sampling,
+        sampling=_SAMPLING.validate_json(message.sampling_json),
         **{name: getattr(message, name) for name in _START_FIELDS},
     )
 

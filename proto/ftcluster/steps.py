@@ -9,23 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ftcluster.sampling import Sampling
+
 Activations = NDArray[np.float32]  # the residual stream: [tokens of all rows, hidden]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How the next token is chosen. The defaults are greedy decoding."""
-
-    temperature: float = 0.0
-    top_k: int = 0  # 0: no limit
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0  # 64 bits, unsigned
-    repetition_penalty: float = 1.0  # on ids in the prompt or the output
-    presence_penalty: float = 0.0  # on ids in the output
-    frequency_penalty: float = 0.0  # on ids in the output, for each time that they appear
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    bad_words: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ftcoord.checkpoints import Defaults, describe_checkpoint
+from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.checkpoints.families import FAMILIES
 from ftcoord.config import Config
 from tests.checkpoints.support import (
@@ -130,10 +130,10 @@ def test_end_ids_and_sampling_come_from_the_checkpoint(llama, caplog):
     edit_json(generation, eos_token_id=[8, 9, 9999], temperature=0.5, top_k=-1, top_p=0.9)
     checkpoint = open_model(llama)
     assert checkpoint.end_ids == {7, 8, 9, END_ID}  # the last is the tokenizer's
-    assert checkpoint.defaults == Defaults()
+    assert checkpoint.defaults == {}
 
     edit_json(generation, do_sample=True, no_repeat_ngram_size=3)
-    assert open_model(llama).defaults == Defaults(temperature=0.5, top_k=0, top_p=0.9)
+    assert open_model(llama).defaults == {"temperature": 0.5, "top_k": 0, "top_p": 0.9}
     assert "sets no_repeat_ngram_size, which is not applied" in caplog.text
 
     edit_json(generation, top_p=90)

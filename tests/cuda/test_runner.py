@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from ftcluster.errors import UserError
+from ftcluster.sampling import Sampling
 from ftcluster.shards import Role
-from ftcluster.steps import Row, Sampling, SequenceStart
+from ftcluster.steps import Row, SequenceStart
 from ftops.cuda import CudaOps
 from ftops.reference import ReferenceOps
 from ftworker.device import open_device

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ftcluster import codec
+from ftcluster.sampling import Sampling
 from ftcluster.spec import BLOCK_TOKENS
-from ftcluster.steps import Sampling, StepResult
+from ftcluster.steps import StepResult
 from ftcoord.engine.control import Control
 from ftcoord.engine.engine import Engine, Policy
 from ftcoord.engine.layout import Worker

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from ftcluster import codec
-from ftcluster.steps import Row, Sampling, SequenceStart, Step
+from ftcluster.sampling import Sampling
+from ftcluster.steps import Row, SequenceStart, Step
 from ftworker.validation import Bounds, check_step
 from tests.engine.symbolic import VOCABULARY, make_spec
 

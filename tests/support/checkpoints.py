@@ -11,9 +11,10 @@ import torch
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ftcluster.sampling import Sampling
 from ftcluster.shards import Role
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Row, Sampling, SequenceStart
+from ftcluster.steps import Row, SequenceStart
 from ftcoord.checkpoints import open_checkpoint
 from ftcoord.config import Config
 from ftworker.history import History

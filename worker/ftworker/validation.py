@@ -1,12 +1,12 @@
 """Kernels trust their indices, so every step is checked before it gets near one."""
 
-import math
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
 from ftcluster.codec import MalformedStep
+from ftcluster.sampling import RANGES
 from ftcluster.spec import ModelSpec
 from ftcluster.steps import SequenceStart, Step
 
@@ -50,8 +50,7 @@ def _check_start(start: SequenceStart, vocabulary: int) -> None:
     _require(0 < start.prompt_length <= len(start.history), "has a history without a prompt")
     _require(all(sampling.bad_words), "has an empty bad word")
     _require(max(start.top, start.branches) <= vocabulary, "asks for too many candidates")
-    in_range = 0 <= sampling.temperature < math.inf and sampling.top_k >= 0
-    in_range &= 0 <= sampling.top_p <= 1 and 0 <= sampling.min_p <= 1
+    in_range = all(getattr(sampling, name) in allowed for name, allowed in RANGES.items())
     _require(in_range, "has a sampling setting out of range")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from ftcluster.sampling import RANGES
 from ftcluster.steps import SampledToken
 from ftcluster.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from ftcluster.v1 import inference_pb2 as pb
@@ -120,6 +121,7 @@ def _params(request: pb.GenerateRequest) -> RequestParams:
         prompt,
         model=request.model,
         request_id=request.request_id,
+        sampling=_given(sampling, *RANGES),
         logit_bias=list(sampling.logit_bias.items()),
         bad_words=_words("bad_words", sampling.bad_words),
         end_ids=stopping.end_ids,
@@ -131,8 +133,6 @@ def _params(request: pb.GenerateRequest) -> RequestParams:
         prompt_logprobs=request.prompt_logprobs,
         names={"prompt": kind},
         **_given(request, "max_new_tokens", "n", "beam_width", "length_penalty"),
-        **_given(sampling, "temperature", "top_k", "top_p", "min_p", "seed"),
-        **_given(sampling, "repetition_penalty", "presence_penalty", "frequency_penalty"),
     )
 
 

@@ -3,11 +3,11 @@
 import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ftcluster.steps import Sampling
+from ftcluster.sampling import Sampling
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer
 from ftcoord.api.chat import Chat
@@ -204,10 +204,9 @@ class _Model:
         settings: dict[str, Any] = {
             "temperature": params.fallback_temperature,
             "seed": secrets.randbits(64),
+            **self._checkpoint.defaults,
+            **params.sampling,
         }
-        for source in (self._checkpoint.defaults, params):
-            given = ((field.name, getattr(source, field.name, None)) for field in fields(Sampling))
-            settings |= {name: value for name, value in given if value is not None}
         settings["logit_bias"] = tuple(sorted(params.logit_bias))
         settings["bad_words"] = tuple(map(tuple, params.bad_words))
         sampling = Sampling(**settings)

@@ -1,4 +1,7 @@
-"""Every limit on a client's request. Each is far above real use; docs/limits.md lists them."""
+"""Every limit on a client's request. Each is far above real use; docs/limits.md lists them.
+
+The ranges of the sampling settings are in `ftcluster.sampling`.
+"""
 
 from ftcluster.network import MAX_REQUEST_BYTES
 
@@ -27,11 +30,6 @@ MAX_BEAM_ENDINGS = 128  # end ids, stop strings and stop_ids together, in a beam
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_CANDIDATES = 1 << 20  # prompt tokens times top_logprobs, when the prompt is scored
 MAX_ECHOED = 1 << 20  # prompt tokens times logprobs, in all but the first choice of each prompt
-
-MAX_TOP_K = (1 << 31) - 1
-# Any product or quotient of a logit and three settings within these is finite in float32.
-SMALLEST_SETTING = 1e-10
-LARGEST_SETTING = 1e9
 MAX_LENGTH_PENALTY = 10.0
 
 

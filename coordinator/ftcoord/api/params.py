@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 
+from ftcluster.sampling import OFFSETS, RANGES, Range
 from ftcoord.api import limits
 from ftcoord.api.chat import Chat
 from ftcoord.api.statuses import InvalidField
@@ -10,21 +11,14 @@ from ftcoord.api.statuses import InvalidField
 
 @dataclass(frozen=True)
 class RequestParams:
-    """The fields mean what they do in inference.proto. None stands for the model's default."""
+    """The fields mean what they do in inference.proto. What is absent, the model decides."""
 
     prompt: str | Sequence[int] | Chat
     model: str = ""
     request_id: str = ""
     max_new_tokens: int | None = None
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # those of RANGES that were given
     logit_bias: Sequence[tuple[int, float]] = ()
     bad_words: Sequence[Sequence[int]] = ()
 
@@ -70,27 +64,21 @@ def check(params: RequestParams, vocab_size: int, max_running: int) -> None:
     check_text("request_id", params.request_id, limits.MAX_REQUEST_ID_CHARACTERS)
     _check_sampling(params, vocab_size)
     _check_stopping(params, vocab_size)
-    _check_range("top_logprobs", params.top_logprobs, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
-    _check_range("n", params.n, 1, min(limits.MAX_OUTPUTS, max_running))
+    most_top = min(limits.MAX_TOP_LOGPROBS, vocab_size)
+    _check_range("top_logprobs", params.top_logprobs, Range(0, most_top))
+    _check_range("n", params.n, Range(1, min(limits.MAX_OUTPUTS, max_running)))
     widest = min(limits.MAX_BEAM_WIDTH, max_running, max(1, vocab_size // 2))
-    _check_range("beam_width", params.beam_width, 1, widest)
+    _check_range("beam_width", params.beam_width, Range(1, widest))
     steepest = limits.MAX_LENGTH_PENALTY
-    _check_range("length_penalty", params.length_penalty, -steepest, steepest)
+    _check_range("length_penalty", params.length_penalty, Range(-steepest, steepest))
     if params.beam_width > 1:
         _check_search(params)
     _check_entries(params)
 
 
 def _check_sampling(params: RequestParams, vocab_size: int) -> None:
-    smallest, largest = limits.SMALLEST_SETTING, limits.LARGEST_SETTING
-    _check_range("temperature", params.temperature, smallest, largest, or_zero=True)
-    _check_range("top_k", params.top_k, 0, limits.MAX_TOP_K)
-    _check_range("top_p", params.top_p, smallest, 1)
-    _check_range("min_p", params.min_p, smallest, 1, or_zero=True)
-    _check_range("seed", params.seed, 0, (1 << 64) - 1)
-    _check_range("repetition_penalty", params.repetition_penalty, smallest, largest)
-    _check_range("presence_penalty", params.presence_penalty, -largest, largest)
-    _check_range("frequency_penalty", params.frequency_penalty, -largest, largest)
+    for name, value in params.sampling.items():
+        _check_range(name, value, RANGES[name])
 
     check_count("logit_bias", params.logit_bias, limits.MAX_LOGIT_BIAS)
     biased = [token for token, _ in params.logit_bias]
@@ -98,7 +86,7 @@ def _check_sampling(params: RequestParams, vocab_size: int) -> None:
     if len(set(biased)) < len(biased):
         raise InvalidField("logit_bias", "names an id twice")
     for _, bias in params.logit_bias:
-        _check_range("logit_bias", bias, -largest, largest)
+        _check_range("logit_bias", bias, OFFSETS)
     _check_words("bad_words", params.bad_words, vocab_size)
 
 
@@ -117,7 +105,7 @@ def _check_search(params: RequestParams) -> None:
     if params.n > params.beam_width:
         raise InvalidField("n", f"must be at most beam_width ({params.beam_width}), not {params.n}")
     for name, neutral in (("temperature", 0), ("top_k", 0), ("top_p", 1), ("min_p", 0)):
-        if getattr(params, name) not in (None, neutral):
+        if params.sampling.get(name, neutral) != neutral:
             raise InvalidField(name, "cannot be used with beam search, which does not sample")
 
 
@@ -142,17 +130,9 @@ def _check_words(name: str, words: Sequence[Sequence[int]], vocab_size: int) -> 
         check_ids(name, word, vocab_size)
 
 
-def _check_range(
-    name: str, value: float | None, low: float, high: float, *, or_zero: bool = False
-) -> None:
-    if value is None or low <= value <= high or (or_zero and value == 0):  # NaN passes none
-        return
-    zero = "0, or " if or_zero else ""
-    raise InvalidField(name, f"must be {zero}from {_shown(low)} to {_shown(high)}, not {value}")
-
-
-def _shown(number: float) -> str:
-    return str(number) if isinstance(number, int) else f"{number:g}"
+def _check_range(name: str, value: float, allowed: Range) -> None:
+    if value not in allowed:
+        raise InvalidField(name, f"must be {allowed}, not {value}")
 
 
 def check_count(name: str, items: Sized, limit: int) -> None:

@@ -6,10 +6,9 @@ architecture.py gives them their canonical names. No value is converted or copie
 
 from ftcoord.checkpoints.checkpoint import (
     Checkpoint,
-    Defaults,
     describe_checkpoint,
     open_checkpoint,
 )
 from ftcoord.checkpoints.tokenizers import Tokenizer
 
-__all__ = ["Checkpoint", "Defaults", "Tokenizer", "describe_checkpoint", "open_checkpoint"]
+__all__ = ["Checkpoint", "Tokenizer", "describe_checkpoint", "open_checkpoint"]

@@ -1,7 +1,7 @@
 """Opens a checkpoint. Whatever is cheap to check comes before the weights are fetched."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from ftcoord.checkpoints.architecture import Architecture, Shape
 from ftcoord.checkpoints.families import architecture_of
 from ftcoord.checkpoints.families.common import declared_dtype
 from ftcoord.checkpoints.formats import Contents, read_contents
+from ftcoord.checkpoints.generation import sampling_defaults
 from ftcoord.checkpoints.hub import open_repository
 from ftcoord.checkpoints.repository import Report, Repository, digest
 from ftcoord.checkpoints.settings import Settings
@@ -22,31 +23,6 @@ from ftcoord.config import Config
 
 log = logging.getLogger(__name__)
 
-# Settings of generation_config.json that are not applied, and the value at which each does nothing.
-_NOT_APPLIED = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-    "typical_p": 1,
-}
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """The sampling that the model's makers ask for. None where they say nothing."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -54,7 +30,7 @@ class Checkpoint:
     manifest: Manifest
     tokenizer: Tokenizer | None
     end_ids: frozenset[int]
-    defaults: Defaults
+    defaults: Mapping[str, float]  # the sampling settings that its makers ask for
 
 
 def open_checkpoint(config: Config, report: Report) -> Checkpoint:
@@ -63,7 +39,7 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
         repository = open_repository(config.model, config.revision, report)
         settings, architecture = _read_config(repository)
         generation = repository.settings("generation_config.json")
-        defaults = _defaults(generation)
+        defaults = sampling_defaults(generation)
         report("loading the tokenizer")
         tokenizer = _tokenizer(config, repository, report)
         if fastertransformer.wrote(repository):
@@ -129,27 +105,6 @@ def _manifest(repository: Repository, architecture: Architecture, contents: Cont
 def _resolved(spec: ModelSpec, config: Config, stored: Dtype) -> ModelSpec:
     dtype = stored if config.dtype == "auto" else config.dtype
     return spec.model_copy(update={"dtype": dtype, "quantization": config.quantization})
-
-
-def _defaults(generation: Settings) -> Defaults:
-    """As in transformers, the settings of a draw count only beside do_sample."""
-    for key, idle in _NOT_APPLIED.items():
-        if key in generation and generation.values[key] != idle:
-            log.warning("%s sets %s, which is not applied to requests", generation.origin, key)
-    penalty = None
-    if "repetition_penalty" in generation:
-        penalty = generation.number("repetition_penalty")
-    if not generation.flag("do_sample", False):
-        return Defaults(repetition_penalty=penalty)
-    temperature = generation.between("temperature", 0, 1000)
-    top_k = generation.optional("top_k", int)
-    return Defaults(
-        temperature=1.0 if temperature is None else temperature,
-        top_k=top_k and max(top_k, 0),  # some files write -1 for no limit
-        top_p=generation.between("top_p", 0, 1),
-        min_p=generation.between("min_p", 0, 1),
-        repetition_penalty=penalty,
-    )
 
 
 @contextmanager

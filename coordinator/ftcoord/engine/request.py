@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
-from ftcluster.steps import SampledToken, Sampling
+from ftcluster.sampling import Sampling
+from ftcluster.steps import SampledToken
 
 
 class Detokenizer(Protocol):

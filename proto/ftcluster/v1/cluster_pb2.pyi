@@ -599,47 +599,9 @@ Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class SequenceStart(_message.Message):
-    """See ftcluster.steps.SequenceStart and Sampling."""
+    """See ftcluster.steps.SequenceStart."""
 
     DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class Word(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        IDS_FIELD_NUMBER: _builtins.int
-        @_builtins.property
-        def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-        def __init__(
-            self,
-            *,
-            ids: _abc.Iterable[_builtins.int] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class LogitBiasEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.float
-        def __init__(
-            self,
-            *,
-            key: _builtins.int = ...,
-            value: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
@@ -649,16 +611,7 @@ class SequenceStart(_message.Message):
     MIN_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     BRANCHES_FIELD_NUMBER: _builtins.int
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    TOP_K_FIELD_NUMBER: _builtins.int
-    TOP_P_FIELD_NUMBER: _builtins.int
-    MIN_P_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
-    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
-    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
-    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
-    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
-    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    SAMPLING_JSON_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     history: _builtins.bytes
     """int32"""
@@ -667,20 +620,10 @@ class SequenceStart(_message.Message):
     min_new_tokens: _builtins.int
     top: _builtins.int
     branches: _builtins.int
-    temperature: _builtins.float
-    top_k: _builtins.int
-    top_p: _builtins.float
-    min_p: _builtins.float
-    seed: _builtins.int
-    repetition_penalty: _builtins.float
-    presence_penalty: _builtins.float
-    frequency_penalty: _builtins.float
+    sampling_json: _builtins.str
+    """An ftcluster.sampling.Sampling."""
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
-    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
-    @_builtins.property
-    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart.Word]: ...
     def __init__(
         self,
         *,
@@ -692,20 +635,11 @@ class SequenceStart(_message.Message):
         min_new_tokens: _builtins.int = ...,
         top: _builtins.int = ...,
         branches: _builtins.int = ...,
-        temperature: _builtins.float = ...,
-        top_k: _builtins.int = ...,
-        top_p: _builtins.float = ...,
-        min_p: _builtins.float = ...,
-        seed: _builtins.int = ...,
-        repetition_penalty: _builtins.float = ...,
-        presence_penalty: _builtins.float = ...,
-        frequency_penalty: _builtins.float = ...,
-        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
-        bad_words: _abc.Iterable[Global___SequenceStart.Word] | None = ...,
+        sampling_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "branches", b"branches", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "history", b"history", "logit_bias", b"logit_bias", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "output_index", b"output_index", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "sequence", b"sequence", "temperature", b"temperature", "top", b"top", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "end_ids", b"end_ids", "history", b"history", "min_new_tokens", b"min_new_tokens", "output_index", b"output_index", "prompt_length", b"prompt_length", "sampling_json", b"sampling_json", "sequence", b"sequence", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,8 +4,9 @@ from array import array
 from collections.abc import Callable
 
 from ftcluster.errors import UserError
+from ftcluster.sampling import Sampling
 from ftcluster.spec import blocks_for
-from ftcluster.steps import Row, Sampling, SequenceStart
+from ftcluster.steps import Row, SequenceStart
 from ftops.cuda_device import Gpu, is_out_of_memory
 from ftworker.history import History
 

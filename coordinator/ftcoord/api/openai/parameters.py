@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from ftcluster.sampling import RANGES
 from ftcoord.api import limits
 from ftcoord.api.chat import Chat, Message, ToolCall
 from ftcoord.api.json_text import parse_json
@@ -97,21 +98,11 @@ class Body(Part):
     def _settings(self, **names: str) -> dict[str, Any]:
         newer = self.max_completion_tokens is not None
         length = "max_completion_tokens" if newer else "max_tokens"
-        top_k, top_p = (0 if self.top_k == -1 else self.top_k), self.top_p
-        if top_p == 0:  # OpenAI takes this for the likeliest token alone
-            top_k, top_p = 1, 1
         return {
             "model": self.model,
             "max_new_tokens": getattr(self, length),
-            "temperature": self.temperature,
+            "sampling": self._sampling(),
             "fallback_temperature": 1.0,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": self.min_p,
-            "seed": None if self.seed is None else self.seed % (1 << 64),
-            "repetition_penalty": self.repetition_penalty,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
             "logit_bias": self._biases(),
             "end_ids": self.stop_token_ids,
             "ignore_eos": self.ignore_eos,
@@ -120,6 +111,16 @@ class Body(Part):
             "n": self.n,
             "names": {**_NAMES, "max_new_tokens": length, **names},
         }
+
+    def _sampling(self) -> dict[str, float]:
+        given = self.model_dump(include=set(RANGES), exclude_none=True)
+        if self.top_k == -1:
+            given["top_k"] = 0
+        if self.top_p == 0:  # OpenAI takes this for the likeliest token alone
+            given |= {"top_k": 1, "top_p": 1}
+        if self.seed is not None:
+            given["seed"] = self.seed % (1 << 64)
+        return given
 
     def _biases(self) -> list[tuple[int, float]]:
         check_count("logit_bias", self.logit_bias, limits.MAX_LOGIT_BIAS)
