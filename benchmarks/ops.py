@@ -37,7 +37,7 @@ def pack(given: Inputs, int8: bool) -> Iterator[Workload]:
     kept: list[Matrix] = []  # so that every call pays for fresh memory
 
     def call() -> Tensor:
-        kept.append(given.ops.pack(weight, None, given.dtype, int8=int8))
+        kept.append(given.pack(weight, int8=int8))
         del kept[:-10]
         return kept[-1].data
 
@@ -48,8 +48,7 @@ def linear(given: Inputs, int8: bool) -> Iterator[Workload]:
     layer = [(QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * MLP, HIDDEN), (HIDDEN, MLP)]
     weights = [given.host(*shape).to(given.dtype) / 30 for shape in layer]
     matrices = [
-        given.ops.pack(weight, None, given.dtype, gated=len(weight) == 2 * MLP, int8=int8)
-        for weight in weights * LAYERS
+        given.pack(weight, gated=len(weight) == 2 * MLP, int8=int8) for weight in weights * LAYERS
     ]
     size = sum(matrix.data.nbytes for matrix in matrices)  # as held, so GB/s is memory's own
     for tokens in (1, 4, 8, 16, 32, 128, 512):

@@ -14,8 +14,8 @@ from ftcoord.engine.stage_policy import StagePolicy
 
 
 def describe_plan(config: Config, memories: Sequence[int]) -> str:
-    spec, shapes = describe_checkpoint(config)
-    placer = placer_for(config, spec, shapes)
+    spec = describe_checkpoint(config)
+    placer = placer_for(config, spec)
     written = config.stages if isinstance(config.stages, tuple) else ()
     names = [name for stage in written for name in stage.workers]
     names += [f"worker-{number + 1}" for number in range(len(names), len(memories))]
@@ -31,8 +31,7 @@ def describe_plan(config: Config, memories: Sequence[int]) -> str:
     for worker, stage, role in layout.assignments():
         weights = placer.weight_bytes(role)
         needs, full = (
-            weights + placer.kv_bytes(len(role.layers), count)
-            for count in (blocks_for(context), blocks)
+            weights + placer.kv_bytes(role.layers, count) for count in (blocks_for(context), blocks)
         )
         sizes = map(format_bytes, (weights, needs, full, worker.capacity.memory_bytes))
         table.append([str(stage), worker.name, f"{role.layers[0]}-{role.layers[-1]}", *sizes])
@@ -40,7 +39,7 @@ def describe_plan(config: Config, memories: Sequence[int]) -> str:
     precision = spec.dtype if spec.quantization == "none" else spec.quantization
     return "\n".join(
         [
-            f"{config.name}: {spec.layers} layers, {precision}",
+            f"{config.name}: {placer.layers} layers, {precision}",
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
             f"A stage needs its weights and the KV of one whole context, {context} tokens.",
             f"The KV cache holds {blocks * BLOCK_TOKENS} tokens in all.",

@@ -11,7 +11,7 @@ from torch import Tensor
 from ftcluster.errors import UserError
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
-from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
+from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation, Source
 from ftops.tape import Tape
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
@@ -64,21 +64,13 @@ class CpuOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        int8: bool = False,
-    ) -> Matrix:
+    def _pack(self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> Matrix:
+        weight = source.values
         rows, inputs = weight.shape
         outputs = rows // 2 if gated else rows
         if weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
-        data = self._kernels["pack"](weight.contiguous(), gated, torch.int8 if int8 else dtype)
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        data = self._kernels["pack"](weight.contiguous(), gated, source.held_as)
         return Matrix(torch.from_dlpack(data), outputs, inputs, dtype, gated, bias)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.cuda_device import Gpu, is_out_of_memory, require_gpu, unusable
 from ftops.cuda_matrix import CudaMatrix, store
-from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
+from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation, Source
 
 _ACTIVATIONS: tuple[Activation | None, ...] = (None, "gelu", "gelu_tanh", "relu", "silu")
 
@@ -47,19 +47,13 @@ class CudaOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        int8: bool = False,
-    ) -> Matrix:
+    def _pack(self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> Matrix:
         # A matrix carved out of the last plan's KV cache would keep all of that from the next.
         torch.cuda.empty_cache()
         try:
-            return store(weight, bias, dtype, self.device, gated, int8)
+            return store(
+                source.values, bias, dtype, self.device, gated, source.held_as == torch.int8
+            )
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -58,7 +58,6 @@ def store(
             values = (values / scales[run, None]).round()
         data[run, :inputs] = values
 
-    bias = None if bias is None else bias.to(device, torch.float32, copy=True)
     outputs = rows // 2 if gated else rows
     return CudaMatrix(data, outputs, inputs, dtype, gated, bias, scales, channels)
 

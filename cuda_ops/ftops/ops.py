@@ -6,6 +6,7 @@ T is the number of tokens in a step, R its rows, and S the positions that it sam
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,16 @@ import torch
 from torch import Tensor
 
 from ftcluster.spec import Activation
+
+
+class Dense(NamedTuple):
+    """Rows of a matrix on the host, [out, in] of any float dtype."""
+
+    values: Tensor
+    held_as: torch.dtype  # a float dtype, or int8
+
+
+Source = Dense
 
 
 @dataclass(frozen=True)
@@ -67,20 +78,29 @@ class Ops(ABC):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype of the tensors inside a layer of a model whose weights are `dtype`."""
 
-    @abstractmethod
+    def constant(self, values: Tensor) -> Tensor:
+        """A float32 copy on the device, which never changes. Only such a tensor may be taped."""
+        return values.to(self.device, torch.float32, copy=True)
+
     def pack(
         self,
-        weight: Tensor,
+        sources: Sequence[Source],
         bias: Tensor | None,
         dtype: torch.dtype,
         *,
         gated: bool = False,
-        int8: bool = False,
     ) -> Matrix:
-        """Copy a host matrix [out, in] of any float dtype to the device, as `dtype` or int8.
+        """Stack the sources' rows into one matrix on the device, for a model of `dtype`.
 
         The first half of a gated matrix's rows are the gate's.
         """
+        source = Dense(torch.cat([source.values for source in sources]), sources[0].held_as)
+        return self._pack(source, None if bias is None else self.constant(bias), dtype, gated)
+
+    @abstractmethod
+    def _pack(
+        self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool
+    ) -> Matrix: ...
 
     @abstractmethod
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:

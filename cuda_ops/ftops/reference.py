@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ftcluster.spec import BLOCK_TOKENS, Activation
-from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation
+from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation, Source
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -41,19 +41,10 @@ class ReferenceOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        int8: bool = False,
-    ) -> Matrix:
+    def _pack(self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> Matrix:
         """Never quantises: int8 kernels are judged by how close they come to the exact result."""
-        rows, inputs = weight.shape
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
-        data = weight.to(dtype, copy=True)
+        rows, inputs = source.values.shape
+        data = source.values.to(source.held_as if source.held_as.is_floating_point else dtype)
         return Matrix(data, rows // 2 if gated else rows, inputs, dtype, gated, bias)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:

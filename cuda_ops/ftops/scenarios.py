@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ftcluster.spec import BLOCK_TOKENS, Activation, blocks_for
-from ftops.ops import Draws, Norm, Ops, Paging, Rotation
+from ftops.ops import Dense, Draws, Matrix, Norm, Ops, Paging, Rotation
 
 Scores = Literal["plain", "ties", "masked"]
 
@@ -34,6 +34,12 @@ class Inputs:
 
     def activations(self, *shape: int) -> Tensor:
         return self.host(*shape).to(self.dtype).to(self.ops.device, self.working)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> Matrix:
+        source = Dense(weight, torch.int8 if int8 else self.dtype)
+        return self.ops.pack([source], bias, self.dtype, gated=gated)
 
     def scores(self, rows: int, vocabulary: int, kind: Scores) -> Tensor:
         scores = 3 * self.host(rows, vocabulary)
@@ -80,7 +86,7 @@ class Sequences:
 
 
 def embed(given: Inputs, tokens: int, rows: int, inputs: int, int8: bool) -> Tensor:
-    table = given.ops.pack(given.host(rows, inputs), None, given.dtype, int8=int8)
+    table = given.pack(given.host(rows, inputs), int8=int8)
     return given.ops.embed(table, given.integers(rows, tokens))
 
 
@@ -116,7 +122,7 @@ def linear(
     ops, rows = given.ops, 2 * outputs if gated else outputs
     weight = given.host(rows, inputs) * spread / inputs**0.5
     offsets = given.host(rows) if bias else None
-    matrix = ops.pack(weight, offsets, given.dtype, gated=gated, int8=int8)
+    matrix = given.pack(weight, offsets, gated=gated, int8=int8)
     x = given.floats(tokens, inputs) if float_input else given.activations(tokens, inputs)
     if residual_scale is None:
         return ops.linear(x, matrix, given.working, activation)

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcluster.errors import UserError
+from ftcluster.records import DTYPE_BYTES, Dtype, Frozen
 from ftcluster.shards import Shard
-from ftcluster.spec import DTYPE_BYTES, Dtype, Frozen
 
 Bits = NDArray[np.unsignedinteger]  # a tensor's values as bit patterns: numpy has no bfloat16
 

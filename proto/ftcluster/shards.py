@@ -1,14 +1,10 @@
 """Which tensors, and which slice of each, a worker holds."""
 
-from collections.abc import Iterable
+import math
 from typing import NamedTuple
 
-from ftcluster.spec import ModelSpec
-
-_INPUT_PARTS = {"embedding", "positions", "project_in", "embedding_norm"}
-_OUTPUT_PARTS = {"final_norm", "project_out", "head"}
-_SPLIT_BY_OUTPUT = {"query", "key", "value", "gate", "up"}
-_SPLIT_BY_INPUT = {"output", "down"}
+from ftcluster.errors import UserError
+from ftcluster.spec import ModelSpec, Split, Weight
 
 
 class Role(NamedTuple):
@@ -28,27 +24,40 @@ class Shard(NamedTuple):
     parts: int = 1
 
 
-def shards_for(spec: ModelSpec, names: Iterable[str], role: Role) -> list[Shard]:
-    """Pick a role's shards from a model's tensor names. Rank 0 alone holds the model's two ends."""
-    names = list(names)
-    ends: set[str] = set()
-    if role.rank == 0 and role.layers.start == 0:
-        ends |= _INPUT_PARTS
-    if role.rank == 0 and role.layers.stop == spec.layers:
-        ends |= _OUTPUT_PARTS if "head.weight" in names else _OUTPUT_PARTS | {"embedding"}
+def weights_for(spec: ModelSpec, role: Role) -> dict[str, Weight]:
+    """Those of which a role holds a share. Rank 0 alone holds the model's two ends."""
+    if role.rank == 0:
+        return spec.weights(role.layers)
+    weights = spec.weights(role.layers, ends=False).items()
+    return {name: weight for name, weight in weights if weight.split is not Split.FIRST_RANK}
 
-    shards = []
-    for name in names:
-        match name.split("."):
-            case ["layers", layer, part, kind] if int(layer) in role.layers:
-                if part in _SPLIT_BY_OUTPUT:
-                    shards.append(Shard(name, 0, role.rank, role.ranks))
-                elif part not in _SPLIT_BY_INPUT:
-                    shards.append(Shard(name))
-                elif kind == "weight":
-                    shards.append(Shard(name, int(role.ranks > 1), role.rank, role.ranks))
-                elif role.rank == 0:  # the ranks' results are summed, so one adds the bias
-                    shards.append(Shard(name))
-            case [part, _] if part in ends:
-                shards.append(Shard(name))
+
+def shards_of(weight: Weight, role: Role) -> dict[str, Shard]:
+    """A role's slice of each of a weight's planes."""
+    axis, shards = weight.split.axis, {}
+    for kind, plane in weight.format.planes(weight.shape).items():
+        name = weight.plane_name(kind)
+        if axis is not None and role.ranks > 1 and plane.steps[axis]:
+            shards[kind] = Shard(name, axis, role.rank, role.ranks)
+        else:
+            shards[kind] = Shard(name)
     return shards
+
+
+def shards_for(spec: ModelSpec, role: Role) -> list[Shard]:
+    weights = weights_for(spec, role).values()
+    return [shard for weight in weights for shard in shards_of(weight, role).values()]
+
+
+def check_ranks(spec: ModelSpec, ranks: int) -> None:
+    """Refuse a number of ranks among which the layers cannot be divided."""
+    divided: dict[str, int] = {}
+    for layer in spec.layers:
+        divided |= layer.mixer.divided | layer.mlp.divided
+    if misfits := [name for name, size in divided.items() if size % ranks]:
+        common = math.gcd(*divided.values())
+        sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
+        raise UserError(
+            f"tensor_parallel: {ranks} does not divide the model's {' or '.join(misfits[:3])}; "
+            f"sizes that do: {sizes}"
+        )

@@ -29,6 +29,13 @@ class SequenceStart:
     branches: int = 0  # for beam search: report this many continuations, and draw nothing
 
 
+class Span(NamedTuple):
+    """The first tokens of a prompt, where they must share a step and bypass the prefix cache."""
+
+    length: int = 0
+    anchor: int = 0  # only a stage reads it: see ftcluster.spec.PrefixMarks
+
+
 class Row(NamedTuple):
     """A run of one sequence's positions."""
 
@@ -37,7 +44,7 @@ class Row(NamedTuple):
     tokens: array[int]
     blocks: array[int]  # the KV blocks of positions 0 to end - 1
     samples: int = 0  # how many trailing positions are sampled
-    span: int = 0  # see PrefixMarks
+    span: int = 0  # with `anchor`, the sequence's Span
     anchor: int = 0
 
     @property

@@ -33,7 +33,8 @@ def test_one_and_three_stages_match_transformers(ops, tmp_path, variant):
     assert_close(output, reference_greedy(folder, PROMPT, 12))
     assert split.greedy(PROMPT, 12) == output
 
-    spec, shapes = describe_checkpoint(Config(model=str(folder)))
+    spec = describe_checkpoint(Config(model=str(folder)))
+    shapes = {name: weight.shape for name, weight in spec.weights().items()}
     assert spec == whole.spec
     assert shapes == {name: t.shape for name, t in whole.checkpoint.manifest.tensors.items()}
 
@@ -81,7 +82,7 @@ def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
     def frequencies(name):
         shutil.copy(DATA / "chatglm3-tiny" / "config.json", tmp_path)
         edit_json(tmp_path / "config.json", _name_or_path=name, rope_ratio=16)
-        return describe_checkpoint(Config(model=str(tmp_path)))[0].rotary.frequencies
+        return describe_checkpoint(Config(model=str(tmp_path))).layers[0].mixer.rotary.frequencies
 
     exponents = [-pair / 8 for pair in range(8)]
     assert frequencies("chatglm2-6b-32k") == pytest.approx([10_000**e / 16 for e in exponents])

@@ -46,7 +46,7 @@ class Source:
         return WeightStore(self.channel, (), self.cache)
 
     def shards(self, layers, *rank):
-        return shards_for(self.spec, self.manifest.tensors, Role(layers, *rank))
+        return shards_for(self.spec, Role(layers, *rank))
 
     def pull(self, shards, progress=lambda _: None):
         """The bytes that a newly started worker receives for these."""

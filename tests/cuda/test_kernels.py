@@ -8,6 +8,7 @@ import torch
 
 from ftops.cases import CASES
 from ftops.cuda import CudaOps
+from ftops.scenarios import Inputs
 from tests.cuda.build import ROOT, sanitizer_environment
 
 pytestmark = pytest.mark.slow
@@ -79,7 +80,7 @@ def test_int8_keeps_a_narrow_channel_that_carries_a_large_activation(card, token
     expected = expected[:, :48].relu() * expected[:, 48:] if gated else expected
 
     ops = CudaOps(0)
-    matrix = ops.pack(weight, None, torch.float16, gated=gated, int8=True)
+    matrix = Inputs(ops, torch.float16).pack(weight, gated=gated, int8=True)
     actual = ops.linear(x, matrix, torch.float16, "relu" if gated else None)
     assert (actual - expected).norm() < 0.01 * expected.norm()
     rows = ops.embed(matrix, torch.arange(96, dtype=torch.int32))
@@ -88,7 +89,7 @@ def test_int8_keeps_a_narrow_channel_that_carries_a_large_activation(card, token
 
 def test_a_tensor_that_a_kernel_would_misread_is_refused(card):
     ops = CudaOps(0)
-    matrix = ops.pack(torch.ones(8, 16), None, torch.float16)
+    matrix = Inputs(ops, torch.float16).pack(torch.ones(8, 16))
     shifted = torch.ones(17, dtype=torch.float16)[None, 1:]
     with pytest.raises(RuntimeError, match="misaligned"):
         ops.linear(shifted, matrix, torch.float16)

@@ -5,9 +5,7 @@ import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import grpc
 import pytest
 import torch
 
@@ -20,11 +18,14 @@ from ftops.reference import ReferenceOps
 from ftworker.device import open_device
 from ftworker.history import History
 from ftworker.model import graphs
-from ftworker.model.decoder import Decoder
-from ftworker.model.parts import Parts
 from ftworker.model.runner import Alone, Runner
-from ftworker.weights import WeightStore
-from tests.support.checkpoints import LocalModel, open_model, reference_greedy, tiny_checkpoint
+from tests.support.checkpoints import (
+    LocalModel,
+    load_decoder,
+    open_model,
+    reference_greedy,
+    tiny_checkpoint,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -38,13 +39,7 @@ def llama(tmp_path_factory):
 
 
 def make_runner(model, ops, *, blocks=40, role=None, ranks=None, step_tokens=24):
-    checkpoint = open_model(model)
-    with grpc.insecure_channel("127.0.0.1:0") as unused:  # the files are visible
-        read = partial(WeightStore(unused, (), Path()).read, checkpoint.manifest)
-        names = list(checkpoint.manifest.tensors)
-        parts = Parts(ops, checkpoint.spec, names, role or Role(range(LAYERS)), read)
-        decoder = Decoder(parts)
-        decoder.load(parts)
+    decoder = load_decoder(open_model(model), ops, role or Role(range(LAYERS)))
     limits = {"step_tokens": step_tokens, "step_rows": 6, "max_context": 96}
     return Runner(decoder, blocks=blocks, ranks=ranks or Alone(), **limits)
 
@@ -176,7 +171,7 @@ def test_a_worker_takes_the_gpu_proves_it_and_offers_most_of_its_memory(card):
 
 @pytest.fixture
 def block_bytes(llama):
-    return LAYERS * open_model(llama).spec.kv_block_bytes()
+    return LAYERS * open_model(llama).spec.layers[0].mixer.block_bytes("float32", 1)
 
 
 def assert_serves(runner, llama):

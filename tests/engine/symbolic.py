@@ -4,33 +4,33 @@ from functools import reduce
 
 import numpy as np
 
-from ftcluster.spec import BLOCK_TOKENS, ModelSpec
+from ftcluster.spec import BLOCK_TOKENS, Attention, DenseMlp, Head, LayerSpec, ModelSpec
 from ftcluster.steps import Candidate, SampledToken
 from ftcoord.engine.placement import Placer
 
 VOCABULARY, LAYERS, POISON = 12, 8, 11
 
 
-def make_spec(layers=LAYERS, hidden_size=1, **fields):
-    sizes = {"heads": 1, "kv_heads": 1, "head_size": 1, "mlp_size": 1, "max_positions": 4096}
+def make_spec(layers=LAYERS, *, hidden_size=1, heads=1, layer_values=1000, table_values=VOCABULARY):
+    """`layer_values` is for every layer, or a list with that of each."""
+    mixer = Attention(heads=heads, kv_heads=heads, head_size=1, scale=1)
+    values = layer_values if isinstance(layer_values, list) else [layer_values] * layers
+    mlps = [DenseMlp(size=(count - 4 * heads) // 2, activation="silu") for count in values]
     return ModelSpec(
-        **{"vocab_size": VOCABULARY, **sizes, **fields},
+        vocab_size=table_values,
         hidden_size=hidden_size,
-        layers=layers,
+        max_positions=4096,
+        layers=[
+            LayerSpec(mixer=mixer, mlp=mlp, attention_norm=None, mlp_norm=None) for mlp in mlps
+        ],
+        head=Head(norm=None, tied=True),
         dtype="float32",
-        norm="rms",
-        norm_eps=1e-5,
-        activation="silu",
-        attention_scales=(1.0,) * layers,
-        windows=(0,) * layers,
     )
 
 
-def make_placer(spec, *, layer_values=1000, table_values=1000, ranks=1, **settings):
-    shapes = {f"layers.{n}.up.weight": (layer_values, 1) for n in range(spec.layers)}
-    shapes["embedding.weight"] = (table_values, 1)
+def make_placer(spec, *, ranks=1, **settings):
     settings = {"max_context": None, "kv_cache_tokens": None, "max_running": 256} | settings
-    return Placer(spec, shapes, ranks=ranks, **settings)
+    return Placer(spec, ranks=ranks, **settings)
 
 
 def fold(state, token):

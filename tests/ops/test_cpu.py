@@ -42,7 +42,7 @@ def test_every_case_matches_the_reference_with_the_same_bits_on_any_threads(ops,
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_row_of_linear_is_the_same_in_any_batch(ops, dtype, int8):
     given = Inputs(ops, dtype)
-    matrix = ops.pack(given.host(2 * 83, 700), given.host(2 * 83), dtype, gated=True, int8=int8)
+    matrix = given.pack(given.host(2 * 83, 700), given.host(2 * 83), gated=True, int8=int8)
     x = given.floats(131, 700) * torch.logspace(-2, 2, 131)[:, None]
     whole = ops.linear(x, matrix, torch.float32, "silu")
     for size in (1, 2, 5, 7, 16, 50):
@@ -55,7 +55,7 @@ def test_a_row_of_linear_is_the_same_in_any_batch(ops, dtype, int8):
 def test_a_few_rows_times_many_panels_are_the_same_as_in_a_large_batch(ops, threads, int8):
     """A few rows take their panels in runs. These are several runs, the last of them short."""
     given, outputs = Inputs(ops, torch.bfloat16), 13_001
-    matrix = ops.pack(given.host(outputs, 70), given.host(outputs), torch.bfloat16, int8=int8)
+    matrix = given.pack(given.host(outputs, 70), given.host(outputs), int8=int8)
     x, residual = given.floats(20, 70), given.floats(20, outputs)
     whole = ops.linear(x, matrix, torch.float32, None, residual)
     threaded = CpuOps(threads, isa=ops.name)
@@ -91,7 +91,7 @@ def test_int8_bears_the_outlier_channels_of_real_models(ops):
     weight, x = given.host(256, 512), given.floats(8, 512)
     weight[:, 3], x[:, 3] = 0.5 + weight[:, 3] / 300, 2000
     exact = x.double() @ weight.double().T
-    matrix = ops.pack(weight, None, torch.bfloat16, int8=True)
+    matrix = given.pack(weight, int8=True)
     error = ops.linear(x, matrix, torch.float32) - exact
     assert error.std() < 0.02 * exact.std(1).mean()
     assert matrix.data.nbytes < 0.53 * 2 * weight.numel()
@@ -114,7 +114,7 @@ def awkward_weights(given, kind):
 def test_bfloat16_weights_keep_every_bit_however_they_are_spread(ops, kind):
     given = Inputs(ops, torch.bfloat16)
     weight = awkward_weights(given, kind)
-    matrix = ops.pack(weight, None, torch.bfloat16)
+    matrix = given.pack(weight)
     assert torch.equal(ops.embed(matrix, given.indices(range(150))), weight.float())
     for size in (1, 11, 200):  # one tile decodes, two do, and one does for many
         picked = [ops.linear(x, matrix, torch.float32) for x in torch.eye(1100).split(size)]
@@ -127,7 +127,7 @@ def test_bfloat16_weights_take_twelve_bits_with_avx512_and_never_much_over_sixte
     scattered = weight * 2.0 ** (given.integers(200, 512, 1024) - 100)
 
     def bits(weight):
-        return 8 * ops.pack(weight, None, torch.bfloat16).data.nbytes / weight.numel()
+        return 8 * given.pack(weight).data.nbytes / weight.numel()
 
     assert bits(weight) < (12.15 if ops.name == "avx512" else 16.01)
     assert bits(scattered) < 16.02
@@ -135,7 +135,7 @@ def test_bfloat16_weights_take_twelve_bits_with_avx512_and_never_much_over_sixte
 
 def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
     given = Inputs(ops, torch.float32)
-    matrix = ops.pack(given.host(10, 8), None, torch.float32)
+    matrix = given.pack(given.host(10, 8))
     copied = replace(matrix, data=matrix.data.clone())
     sequences = Sequences(given, [3], kv_heads=1, head_size=8)
     cache, paging, query = sequences.cache, sequences.paging([(0, 3)]), given.floats(3, 1, 8)
@@ -177,7 +177,7 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
 
 def test_a_tape_gives_the_bits_of_its_function_on_any_number_of_tokens(ops):
     given = Inputs(ops, torch.bfloat16)
-    matrices = [ops.pack(given.host(96, 96) / 10, None, torch.bfloat16) for _ in range(9)]
+    matrices = [given.pack(given.host(96, 96) / 10) for _ in range(9)]
 
     def function(x, between):
         for matrix in matrices:

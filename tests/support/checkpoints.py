@@ -19,7 +19,7 @@ from ftcoord.checkpoints import open_checkpoint
 from ftcoord.config import Config
 from ftworker.history import History
 from ftworker.model.decoder import Decoder
-from ftworker.model.parts import Parts
+from ftworker.model.loader import Loader
 from ftworker.model.runner import Alone, Runner
 from ftworker.weights import WeightStore
 
@@ -136,38 +136,37 @@ def open_model(model, **settings):
     return open_checkpoint(Config(model=str(model), **settings), lambda _: None)
 
 
+def load_decoder(checkpoint, ops, role):
+    with grpc.insecure_channel("127.0.0.1:0") as unused:  # the files are visible
+        read = partial(WeightStore(unused, (), Path()).read, checkpoint.manifest)
+        decoder = Decoder(ops, checkpoint.spec)
+        decoder.load(Loader(ops, checkpoint.spec, role, read))
+    return decoder
+
+
 class LocalModel:
     """A checkpoint on the given Ops, as a pipeline of Runners in this process."""
 
     def __init__(self, model, ops, *, stages=1, max_context=256, **settings):
         self.checkpoint = open_model(model, **settings)
         self.spec, self.blocks = self.checkpoint.spec, blocks_for(max_context)
-        cuts = [self.spec.layers * stage // stages for stage in range(stages + 1)]
-        self.decoders = [self._load(ops, Role(range(a, b))) for a, b in pairwise(cuts)]
+        cuts = [len(self.spec.layers) * stage // stages for stage in range(stages + 1)]
+        self.decoders = [
+            load_decoder(self.checkpoint, ops, Role(range(*cut))) for cut in pairwise(cuts)
+        ]
         limits = {"step_tokens": max_context, "step_rows": 1, "max_context": max_context}
         self.runners = [
             Runner(decoder, blocks=self.blocks, ranks=Alone(), **limits)
             for decoder in self.decoders
         ]
 
-    def _load(self, ops, role):
-        manifest = self.checkpoint.manifest
-        with grpc.insecure_channel("127.0.0.1:0") as unused:  # the files are visible
-            read = partial(WeightStore(unused, (), Path()).read, manifest)
-            parts = Parts(ops, self.spec, list(manifest.tensors), role, read)
-            decoder = Decoder(parts)
-            decoder.load(parts)
-        return decoder
-
     def greedy(self, prompt_ids, n):
         """The next n tokens and their log-probabilities, past any end id."""
         tokens, logprobs, computed = array("i", prompt_ids), [], 0
-        blocks, span, anchor = array("i", range(self.blocks)), 0, 0
-        if marks := self.spec.prefix_marks:
-            span = tokens.index(marks.begin)
-            anchor = next(tokens.index(mask) for mask in marks.masks if mask in tokens)
+        blocks, marks = array("i", range(self.blocks)), self.spec.prefix_marks
+        span = marks.span_of(tokens) if marks else ()
         for _ in range(n):
-            rows = [Row(0, computed, tokens[computed:], blocks, 1, span, anchor)]
+            rows = [Row(0, computed, tokens[computed:], blocks, 1, *span)]
             history = History(SequenceStart(0, tokens[:], len(prompt_ids), Sampling()))
             activations = None
             for runner in self.runners[:-1]:

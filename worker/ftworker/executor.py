@@ -23,7 +23,7 @@ from ftops.check import check
 from ftops.ops import Ops
 from ftworker.hops import Dialer, Link
 from ftworker.model.decoder import Decoder
-from ftworker.model.parts import Parts
+from ftworker.model.loader import Loader
 from ftworker.model.runner import Alone, Runner
 from ftworker.ranks import Group, RanksLost
 from ftworker.stage import Counters, Stage
@@ -182,12 +182,11 @@ class Executor:
 
         began = time.perf_counter()
         read = partial(self._weights.read, model.manifest)
-        parts = Parts(self._ops, model.spec, list(model.manifest.tensors), role, read)
         if self.holds and (self.holds[0], self.holds[1][1:]) != (model.id, role[1:]):
             self._unload()
-        decoder = self._decoder = self._decoder or Decoder(parts)
+        decoder = self._decoder = self._decoder or Decoder(self._ops, model.spec)
         self.holds = model.id, role
-        decoder.load(parts, report)
+        decoder.load(Loader(self._ops, model.spec, role, read), report)
         linux.return_freed_memory()
 
         if loaded.group:

@@ -120,9 +120,7 @@ class Session:
                     failure = wire.LinkFailed(epoch=order.epoch, peer=peer.name, cause=cause)
                     self.send(wire.WorkerMessage(link_failed=failure))
                     return
-            self._weights.fetch(
-                manifest, shards_for(self.model.spec, manifest.tensors, role), report
-            )
+            self._weights.fetch(manifest, shards_for(self.model.spec, role), report)
             port = self._rendezvous_port() if order.followers else 0
             prepared = wire.Prepared(epoch=order.epoch, rendezvous_port=port)
             self.send(wire.WorkerMessage(prepared=prepared))

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ftcluster.sampling import Sampling
+from ftcluster.steps import Span
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer
 from ftcoord.api.chat import Chat
@@ -95,6 +96,7 @@ class _Model:
             n=params.n,
             beam_width=params.beam_width,
             length_penalty=params.length_penalty,
+            span=self._span(prompt),
             detokenizer=tokenizer.detokenizer if tokenizer else None,
         )
 
@@ -162,6 +164,15 @@ class _Model:
             most = limits.MAX_PROMPT_CANDIDATES // len(ids)
             raise InvalidField("top_logprobs", f"must be at most {most} to score so long a prompt")
         return list(ids)
+
+    def _span(self, prompt: Sequence[int]) -> Span:
+        if (marks := self._checkpoint.spec.prefix_marks) is None:
+            return Span()
+        if (span := marks.span_of(prompt)) is None:
+            ids = f"{marks.masks[0]} and {marks.begin}"
+            problem = f"must hold the ids {ids}, which this model's tokenizer puts at its end"
+            raise InvalidField("prompt", problem)
+        return span
 
     def _max_new_tokens(self, params: RequestParams, prompt_tokens: int) -> int | None:
         room, most = self._max_context - prompt_tokens, params.max_new_tokens

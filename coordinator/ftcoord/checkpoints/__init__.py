@@ -1,6 +1,6 @@
 """From a model's name to its spec, its tokenizer and the place of every tensor.
 
-hub.py finds the files, families/ reads the config, formats.py finds the stored tensors, and
+hub.py finds the files, families/ reads the config, contents.py finds the stored tensors, and
 architecture.py gives them their canonical names. No value is converted or copied on the way.
 """
 

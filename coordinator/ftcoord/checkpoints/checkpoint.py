@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftcluster.errors import UserError
-from ftcluster.manifest import Manifest
-from ftcluster.spec import Dtype, ModelSpec
+from ftcluster.manifest import Manifest, Stored
+from ftcluster.records import Dtype
+from ftcluster.spec import ModelSpec
 from ftcoord.checkpoints import fastertransformer
-from ftcoord.checkpoints.architecture import Architecture, Shape
+from ftcoord.checkpoints.architecture import Architecture
+from ftcoord.checkpoints.contents import Contents, read_contents
 from ftcoord.checkpoints.families import architecture_of
 from ftcoord.checkpoints.families.common import declared_dtype
-from ftcoord.checkpoints.formats import Contents, read_contents
 from ftcoord.checkpoints.generation import sampling_defaults
 from ftcoord.checkpoints.hub import open_repository
 from ftcoord.checkpoints.repository import Report, Repository, digest
@@ -47,24 +48,25 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
         else:
             contents = read_contents(repository)
         report(f"checking the tensors of {repository}")
-        manifest = _manifest(repository, architecture, contents)
+        spec, tensors = architecture.locate(contents, repository.name)
+        manifest = _manifest(repository, contents, tensors)
         repository.keep()
 
     stored = declared_dtype(settings) or manifest.tensors["layers.0.query.weight"].dtype
-    spec = _resolved(architecture.spec, config, stored)
+    spec = _resolved(spec, config, stored)
     ends = {*settings.ids("eos_token_id"), *generation.ids("eos_token_id")}
     ends |= tokenizer.end_ids if tokenizer else set()
     end_ids = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     return Checkpoint(spec, manifest, tokenizer, end_ids, defaults)
 
 
-def describe_checkpoint(config: Config) -> tuple[ModelSpec, dict[str, Shape]]:
-    """The spec and the canonical tensors' shapes, from the config alone."""
+def describe_checkpoint(config: Config) -> ModelSpec:
+    """The spec, from the config alone."""
     with _explained():
         _, architecture = _read_config(
             open_repository(config.model, config.revision, lambda _: None)
         )
-    return _resolved(architecture.spec, config, architecture.spec.dtype), architecture.shapes()
+    return _resolved(architecture.promised_spec(), config, architecture.spec.dtype)
 
 
 def _read_config(repository: Repository) -> tuple[Settings, Architecture]:
@@ -94,8 +96,7 @@ def _tokenizer(config: Config, model: Repository, report: Report) -> Tokenizer |
     raise UserError(f"{repository} holds no tokenizer; correct `tokenizer`, or leave it out")
 
 
-def _manifest(repository: Repository, architecture: Architecture, contents: Contents) -> Manifest:
-    tensors = architecture.locate(contents, repository.name)
+def _manifest(repository: Repository, contents: Contents, tensors: dict[str, Stored]) -> Manifest:
     # The layout counts too: a changed config can cut the same files into other tensors.
     layout = Manifest(id="", files=(), tensors=tensors).model_dump_json()
     version = repository.version([Path(file.path) for file in contents.files])
@@ -104,7 +105,7 @@ def _manifest(repository: Repository, architecture: Architecture, contents: Cont
 
 def _resolved(spec: ModelSpec, config: Config, stored: Dtype) -> ModelSpec:
     dtype = stored if config.dtype == "auto" else config.dtype
-    return spec.model_copy(update={"dtype": dtype, "quantization": config.quantization})
+    return spec.replace(dtype=dtype, quantization=config.quantization)
 
 
 @contextmanager

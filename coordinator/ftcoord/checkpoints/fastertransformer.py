@@ -10,11 +10,12 @@ import math
 
 from ftcluster.errors import UserError
 from ftcluster.manifest import Stored, View
-from ftcluster.spec import DTYPE_BYTES, Activation, Dtype
-from ftcoord.checkpoints.architecture import PROJECTIONS, Architecture, each_layer, post_norm
-from ftcoord.checkpoints.families.common import alibi_slopes, make_spec
-from ftcoord.checkpoints.families.gpt import megatron_layer
-from ftcoord.checkpoints.formats import Contents
+from ftcluster.records import DTYPE_BYTES, Dtype
+from ftcluster.spec import Activation, DenseMlp, Embedding, Head, LayerSpec, Norm
+from ftcoord.checkpoints.architecture import Architecture, each_layer, post_norm
+from ftcoord.checkpoints.contents import Contents
+from ftcoord.checkpoints.families.common import alibi_slopes, attention, make_spec
+from ftcoord.checkpoints.families.gpt import BIASED, megatron_layer
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
 
@@ -66,42 +67,55 @@ def architecture_of(config: Settings, repository: Repository) -> Architecture:
     config.require("has_adapters", False)
     config.require("num_tasks", 0)
     heads, learned = config.size("head_num"), config.flag("has_positional_encoding", True)
-    hidden = heads * config.size("size_per_head")
-    alibi = config.flag("use_attention_linear_bias", False)
+    head_size = config.size("size_per_head")
+    hidden = heads * head_size
+    slopes = alibi_slopes(heads) if config.flag("use_attention_linear_bias", False) else None
     normalised = config.choice(
         "layernorm_type", {"pre_layernorm": False, "post_layernorm": True}, "pre_layernorm"
     )
     # BLOOM's converter says post_layernorm where only the residual is taken after the norm.
     norm_last = normalised and config.get("model_variant", str, "") != "bloom-post"
+    # The GPT-2 converter records none. This is GPT-2's own; FasterTransformer took 1e-6.
+    norm = Norm(kind="layer", eps=config.number("layernorm_eps", 1e-5))
+    layer = LayerSpec(
+        mixer=attention(config, heads, head_size, alibi_slopes=slopes, **BIASED),
+        mlp=DenseMlp(
+            size=config.size("inter_size", default=4 * hidden),
+            activation=config.choice("activation_type", _ACTIVATIONS, "Gelu"),
+            bias=True,
+        ),
+        attention_norm=norm,
+        mlp_norm=norm,
+        residual="normalised" if normalised else "serial",
+    )
+    positions = config.size("max_pos_seq_len", default=None if learned else 2048)
     spec = make_spec(
         config,
-        layers=config.size("num_layer"),
-        heads=heads,
+        [layer] * config.size("num_layer"),
         hidden_size=hidden,
-        mlp_size=config.size("inter_size", default=4 * hidden),
-        max_positions=config.size("max_pos_seq_len", default=None if learned else 2048),
-        norm="layer",
-        # The GPT-2 converter records none. This is GPT-2's own; FasterTransformer took 1e-6.
-        norm_eps=config.number("layernorm_eps", 1e-5),
-        activation=config.choice("activation_type", _ACTIVATIONS, "Gelu"),
-        residual="normalised" if normalised else "serial",
-        alibi_slopes=alibi_slopes(heads) if alibi else None,
+        max_positions=positions,
+        embedding=Embedding(
+            positions=positions if learned else 0,
+            norm=norm if config.flag("has_pre_decoder_layernorm", False) else None,
+        ),
+        head=Head(norm=norm if config.flag("has_post_decoder_layernorm", True) else None),
     )
     parts = {"embedding": "wte", **each_layer(spec, "layers", megatron_layer("attention"))}
     if learned:
         parts["positions"] = "wpe"
-    if config.flag("has_pre_decoder_layernorm", False):
+    if spec.embedding.norm:
         parts["embedding_norm"] = "pre_decoder_layernorm"
     if "model.lm_head.weight.bin" in repository.names:
         parts["head"] = "lm_head"
-    if config.flag("has_post_decoder_layernorm", True):
+    if spec.head.norm:
         if norm_last:
             raise config.refusal("layernorm_type", "that needs has_post_decoder_layernorm = 0")
         parts["final_norm"] = "final_layernorm"
+    if norm_last:
+        spec, parts = post_norm(spec, parts)
     return Architecture(
         spec,
-        post_norm(spec, parts) if norm_last else parts,
-        biased=PROJECTIONS,
+        parts,
         tied=True,
         transposed=True,
         qkv_groups=_gpu_count(config, repository),  # each GPU's file has its own Q, K and V

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 from ftcluster import codec
 from ftcluster.spec import ModelSpec
@@ -29,10 +29,9 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.1
 
 
-def placer_for(config: Config, spec: ModelSpec, shapes: Mapping[str, Sequence[int]]) -> Placer:
+def placer_for(config: Config, spec: ModelSpec) -> Placer:
     return Placer(
         spec,
-        shapes,
         ranks=config.tensor_parallel,
         max_context=config.max_context,
         kv_cache_tokens=config.kv_cache_tokens,
@@ -49,15 +48,13 @@ class Cluster:
         self._was_ready = False
         self._waiting_since: dict[RequestState, float] = {}
 
-        shapes = {name: tensor.shape for name, tensor in checkpoint.manifest.tensors.items()}
-        self._placer = placer_for(config, checkpoint.spec, shapes)
+        self._placer = placer_for(config, checkpoint.spec)
         self.members = Members(config, checkpoint, self._placer)
         policy = Policy(
             config.max_running,
             config.max_queued,
             config.prefix_cache,
             config.speculation,
-            checkpoint.spec.prefix_marks,
         )
         self.engine = Engine(policy, self._placer.context)
         launched = config.ray.workers if config.ray else config.local_workers

@@ -17,7 +17,7 @@ def describe(
         epoch=plan.epoch if plan else 0,
         running=engine.running,
         queued=engine.queued,
-        layers=placer.spec.layers,
+        layers=placer.layers,
         failovers=control.failovers,
     )
     if engine.scheduler:
@@ -47,7 +47,7 @@ def describe(
             entry.first_layer, entry.layer_count = layers.start, len(layers)
             entry.weight_bytes = placer.weight_bytes(assignment.role)
             entry.step_bytes = placer.step_bytes(assignment.role)
-            entry.kv_bytes = placer.kv_bytes(len(layers), plan.blocks or placement.blocks)
+            entry.kv_bytes = placer.kv_bytes(layers, plan.blocks or placement.blocks)
     return status
 
 

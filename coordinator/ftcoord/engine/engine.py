@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ftcluster.spec import PrefixMarks
 from ftcluster.steps import Step, StepResult, Stop
 from ftcoord.engine.beams import BeamJob
 from ftcoord.engine.jobs import Job, Listener, RequestState, SampleJob
@@ -25,7 +24,6 @@ class Policy:
     max_queued: int
     prefix_cache: bool
     speculation: bool
-    prefix_marks: PrefixMarks | None = None
 
 
 class Engine:
@@ -58,7 +56,7 @@ class Engine:
             raise ResourceExhausted(
                 f"the queue is full (max_queued is {policy.max_queued}); try again later"
             )
-        state = RequestState(request, listener, 0, *_span(request.prompt, policy.prefix_marks))
+        state = RequestState(request, listener, limit=0)
         if error := self._fit(state):
             raise InvalidArgument(error)
         self.requests[state] = None
@@ -195,15 +193,3 @@ def _context_needed(state: RequestState) -> int:
     if wanted is not None:
         return prompt + wanted
     return 1 + max((len(job.known.ids) for job in state.jobs), default=prompt)
-
-
-def _span(prompt: Sequence[int], marks: PrefixMarks | None) -> tuple[int, int]:
-    if marks is None:
-        return 0, 0
-    mask = next((mask for mask in marks.masks if mask in prompt), None)
-    if mask is None or marks.begin not in prompt:
-        raise InvalidArgument(
-            f"prompt must hold the ids {marks.masks[0]} and {marks.begin}, which this model's "
-            "tokenizer puts at its end"
-        )
-    return prompt.index(marks.begin), prompt.index(mask)

@@ -24,8 +24,6 @@ class RequestState:
     request: Request
     listener: Listener
     limit: int  # new tokens
-    span: int = 0  # see PrefixMarks
-    anchor: int = 0
     jobs: list[Job] = field(default_factory=list)  # those that are unfinished
     started: bool = False  # its first update has gone out
     cached_tokens: int | None = None  # set by its first admission

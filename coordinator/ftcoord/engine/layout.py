@@ -65,7 +65,7 @@ def choose(
     capacities = capacities_of(workers)
     by_memory = sorted(workers, key=lambda worker: -capacities[worker].memory_bytes)
     kept, fresh = _groups(by_memory, placer.ranks, linked)
-    preferred, held = _fill_gaps(kept, fresh, most, placer.spec.layers)
+    preferred, held = _fill_gaps(kept, fresh, most, placer.layers)
     roomiest = sorted(preferred, key=lambda group: -_weakest(group, capacities).memory_bytes)
 
     # If the preferred groups do not fit, try the roomiest, and then fewer: one may be too small.

@@ -5,17 +5,18 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ftcluster.errors import UserError
-from ftcluster.shards import Role, shards_for
-from ftcluster.sizes import format_bytes
-from ftcluster.spec import BLOCK_TOKENS, DTYPE_BYTES, ModelSpec, blocks_for
+import numpy as np
 
-# Stages are balanced for a step of this many tokens, of which this many reach the head.
-_TYPICAL_TOKENS, _TYPICAL_SAMPLES = 32, 4
+from ftcluster.errors import UserError
+from ftcluster.shards import Role, check_ranks
+from ftcluster.sizes import format_bytes
+from ftcluster.spec import BLOCK_TOKENS, ModelSpec, blocks_for
+from ftcoord.engine.costs import Costs, Table, of
+
 # A full step should take about this long on the slowest stage, or streams would stutter.
 _STEP_S, _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 0.3, 32, 4096
 # What a step costs a stage besides its kernels: decoding it, indexing it and sending it on.
@@ -24,7 +25,6 @@ _HANDLING_S = 0.002
 _LEAST_CONTEXT = 256
 # Measured speeds are noisy, and moving a layer costs a load.
 _WORTH_MOVING = 1.25
-_INT8_BYTES = 1 + 1 / 16  # with scales
 
 
 class Capacity(NamedTuple):
@@ -48,168 +48,130 @@ class Placement:
 
 
 class Placer:
-    """Places one model. `shapes` are those of its canonical tensors."""
+    """Places one model, whose layers may differ in size."""
 
     def __init__(
         self,
         spec: ModelSpec,
-        shapes: Mapping[str, Sequence[int]],
         *,
         ranks: int,
         max_context: int | None,
         kv_cache_tokens: int | None,
         max_running: int,
     ) -> None:
-        _check(spec, ranks, max_context, kv_cache_tokens)
-        self.spec, self.ranks = spec, ranks
+        check_ranks(spec, ranks)
+        _check_context(spec, max_context, kv_cache_tokens)
+        self.spec, self.ranks, self.layers = spec, ranks, len(spec.layers)
         self.context = min(max_context or spec.max_positions, kv_cache_tokens or spec.max_positions)
         self.least_context = max_context or min(self.context, _LEAST_CONTEXT)
         self._most_blocks = max_running * blocks_for(self.context)
         if kv_cache_tokens:
             self._most_blocks = min(self._most_blocks, blocks_for(kv_cache_tokens))
-
-        self._width = _INT8_BYTES if spec.quantization == "int8" else DTYPE_BYTES[spec.dtype]
-        by_layer = [0.0] * spec.layers
-        ends: dict[str, float] = {}
-        for shard in shards_for(spec, shapes, Role(range(spec.layers), 0, ranks)):
-            shape = shapes[shard.name]
-            size = math.prod(shape) / shard.parts * (self._width if len(shape) == 2 else 4)
-            if shard.name.startswith("layers."):
-                by_layer[int(shard.name.split(".")[1])] += size
-            else:
-                ends[shard.name] = size
-        self._layer_bytes = max(by_layer)
-        self._head_bytes = ends.get("head.weight", ends["embedding.weight"])
-
-        def end_bytes(first: bool, last: bool) -> float:
-            role = Role(range(int(not first), spec.layers - int(not last)), 0, ranks)
-            return sum(ends[shard.name] for shard in shards_for(spec, ends, role))
-
-        self._end_bytes = {at: end_bytes(*at) for at in itertools.product([False, True], repeat=2)}
+        self._costs = Costs(spec, ranks)
 
     def place(self, stages: Sequence[Capacity], held: Sequence[int] = ()) -> Placement:
         """Minimise the slowest stage's time, with as much of the context as memory allows.
 
         `held` are layer counts that the stages have loaded, which stand if they are nearly as good.
         """
+
+        def lacks_memory(blocks: int) -> bool:
+            return _cheapest(self._excess(stages, blocks), np.add)[0] > 0
+
         blocks = blocks_for(self.context)
-        if self._lacking(stages, counts := self._balance(stages, blocks), blocks):
+        if lacks_memory(blocks):
             choices = range(blocks_for(self.least_context), blocks)
-            fitting = bisect.bisect(
-                choices, False, key=lambda b: self._lacking(stages, self._balance(stages, b), b) > 0
-            )
-            blocks = choices.start + max(0, fitting - 1)
-            counts = self._balance(stages, blocks)
-        if (
-            held
-            and not self._lacking(stages, held, blocks)
-            and self._slowest(stages, held) <= _WORTH_MOVING * self._slowest(stages, counts)
-        ):
-            counts = list(held)
-        return self.place_as(stages, counts)
+            blocks = choices.start + max(0, bisect.bisect(choices, False, key=lacks_memory) - 1)
+        excess = self._excess(stages, blocks)
+        times = [self._costs.step_s(stage.bytes_per_s, stage.flops_per_s) for stage in stages]
+        runs = _balance(times, excess)
+        if held:
+            kept = _runs_of(held)
+            fits = not any(map(of, excess, kept))
+            if fits and max(map(of, times, kept)) <= _WORTH_MOVING * max(map(of, times, runs)):
+                runs = kept
+        return self.place_as(stages, [len(run) for run in runs])
 
     def place_as(self, stages: Sequence[Capacity], counts: Sequence[int]) -> Placement:
-        if lacking := self._lacking(stages, counts, blocks_for(self.least_context)):
+        runs, costs = _runs_of(counts), self._costs
+        if lacking := sum(map(of, self._excess(stages, blocks_for(self.least_context)), runs)):
             offered = format_bytes(sum(stage.memory_bytes for stage in stages))
             raise DoesNotFit(
                 f"the model and {self.least_context} tokens of KV cache need "
-                f"{format_bytes(lacking)} more than the {offered} that the stages offer"
+                f"{format_bytes(int(lacking))} more than the {offered} that the stages offer"
             )
-        weights = [self._weights(at, len(stages), count) for at, count in enumerate(counts)]
-        blocks = min(
-            (stage.memory_bytes - weight) // self.kv_bytes(count, 1)
-            for stage, weight, count in zip(stages, weights, counts, strict=True)
-        )
-        token_s = max(
-            count * self._layer_flops / stage.flops_per_s
-            for stage, count in zip(stages, counts, strict=True)
-        )
+        blocks, token_s, reading_s = self._most_blocks, 0.0, 0.0
+        for stage, run in zip(stages, runs, strict=True):
+            free = stage.memory_bytes - self.weight_bytes(Role(run))
+            blocks = min(blocks, free // self.kv_bytes(run, 1))
+            token_s = max(token_s, of(costs.flops, run) / stage.flops_per_s)
+            reading_s = max(reading_s, of(costs.layer_bytes, run) / stage.bytes_per_s)
         step_tokens = int(_STEP_S / token_s) // BLOCK_TOKENS * BLOCK_TOKENS
-        reading_s = max(
-            count * self._layer_bytes / stage.bytes_per_s
-            for stage, count in zip(stages, counts, strict=True)
-        )
-        bounds = itertools.accumulate(counts, initial=0)
         return Placement(
-            layers=tuple(itertools.starmap(range, itertools.pairwise(bounds))),
-            blocks=min(blocks, self._most_blocks),
+            layers=tuple(runs),
+            blocks=blocks,
             step_tokens=min(max(step_tokens, _FEWEST_STEP_TOKENS), _MOST_STEP_TOKENS),
             overhead_tokens=(reading_s + _HANDLING_S) / token_s,
         )
 
     def weight_bytes(self, role: Role) -> int:
-        layers, leads = role.layers, role.rank == 0
-        ends = self._end_bytes[
-            leads and layers.start == 0, leads and layers.stop == self.spec.layers
-        ]
-        return math.ceil(len(layers) * self._layer_bytes + ends)
+        table = self._costs.layer_bytes if role.rank else self._costs.weight_bytes
+        return int(of(table, role.layers))
 
     def step_bytes(self, role: Role) -> int:
-        """The weights that a step reads whole. In an embedding it only looks rows up."""
-        samples = role.rank == 0 and role.layers.stop == self.spec.layers
-        return math.ceil(len(role.layers) * self._layer_bytes + samples * self._head_bytes)
+        """The weights that a step reads whole."""
+        table = self._costs.layer_bytes if role.rank else self._costs.step_bytes
+        return int(of(table, role.layers))
 
-    def kv_bytes(self, layers: int, blocks: int) -> int:
-        return layers * blocks * self.spec.kv_block_bytes(self.ranks)
+    def kv_bytes(self, layers: range, blocks: int) -> int:
+        return blocks * int(of(self._costs.block_bytes, layers))
 
     def longest_layer_s(self, tokens: int, flops_per_s: float) -> float:
         """About how long one layer takes on `tokens` tokens at the far end of the context."""
-        attention = 4 * self.context * self.spec.heads * self.spec.head_size / self.ranks
-        return tokens * (self._layer_flops + attention) / flops_per_s
+        products = float(self._costs.flops.diagonal(1).max())
+        mixing = max(layer.mixer.context_flops(self.context) for layer in self.spec.layers)
+        return tokens * (products + mixing / self.ranks) / flops_per_s
 
-    @property
-    def _layer_flops(self) -> float:
-        return 2 * self._layer_bytes / self._width
-
-    def _balance(self, stages: Sequence[Capacity], blocks: int) -> list[int]:
-        """Layers are alike, so dealing each to the stage that it burdens least is optimal."""
-        counts = [1] * len(stages)
-
-        def burden(at: int) -> tuple[int, float]:
-            more = counts[at] + 1
-            return self._excess(stages, at, more, blocks), self._time(stages, at, more)
-
-        burdens = [burden(at) for at in range(len(stages))]
-        for _ in range(self.spec.layers - len(stages)):
-            at = burdens.index(min(burdens))
-            counts[at] += 1
-            burdens[at] = burden(at)
-        return counts
-
-    def _weights(self, at: int, stages: int, layers: int) -> int:
-        return math.ceil(layers * self._layer_bytes + self._end_bytes[at == 0, at == stages - 1])
-
-    def _excess(self, stages: Sequence[Capacity], at: int, layers: int, blocks: int) -> int:
-        needed = self._weights(at, len(stages), layers) + self.kv_bytes(layers, blocks)
-        return max(0, needed - stages[at].memory_bytes)
-
-    def _lacking(self, stages: Sequence[Capacity], counts: Sequence[int], blocks: int) -> int:
-        return sum(self._excess(stages, at, count, blocks) for at, count in enumerate(counts))
-
-    def _time(self, stages: Sequence[Capacity], at: int, layers: int) -> float:
-        def cost(size: float, tokens: int) -> float:
-            flops = 2 * size / self._width * tokens
-            return size / stages[at].bytes_per_s + flops / stages[at].flops_per_s
-
-        layer = cost(self._layer_bytes, _TYPICAL_TOKENS)
-        if at < len(stages) - 1:
-            return layers * layer
-        # Only sampled tokens go through the last layer, which pays for some of the head.
-        ending = cost(self._layer_bytes + self._head_bytes, _TYPICAL_SAMPLES)
-        return (layers - 1) * layer + max(layer, ending)
-
-    def _slowest(self, stages: Sequence[Capacity], counts: Sequence[int]) -> float:
-        return max(self._time(stages, at, count) for at, count in enumerate(counts))
+    def _excess(self, stages: Sequence[Capacity], blocks: int) -> list[Table]:
+        """For each stage, the bytes by which a run of layers would exceed its memory."""
+        needed = self._costs.weight_bytes + blocks * self._costs.block_bytes
+        return [np.maximum(needed - stage.memory_bytes, 0) for stage in stages]
 
 
-def _check(spec: ModelSpec, ranks: int, max_context: int | None, kv_tokens: int | None) -> None:
-    common = math.gcd(spec.heads, spec.kv_heads, spec.mlp_size)
-    if common % ranks:
-        sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
-        raise UserError(
-            f"tensor_parallel: {ranks} does not divide the model's {spec.heads} heads, "
-            f"{spec.kv_heads} KV heads and MLP of {spec.mlp_size}; sizes that do: {sizes}"
-        )
+def _balance(times: list[Table], excess: list[Table]) -> list[range]:
+    """Of the runs that fit, those with the fastest slowest stage. Else the nearest to fitting."""
+    fitting = [np.where(over > 0, np.inf, time) for time, over in zip(times, excess, strict=True)]
+    slowest, _ = _cheapest(fitting, np.maximum)
+    if slowest == math.inf:
+        return _cheapest(excess, np.add)[1]
+    # Many splits have that slowest stage. The most even of them leaves each stage the most slack.
+    allowed = [np.where(time <= slowest * (1 + 1e-9), time**2, np.inf) for time in fitting]
+    return _cheapest(allowed, np.add)[1]
+
+
+def _cheapest(tables: list[Table], combine: np.ufunc) -> tuple[float, list[range]]:
+    """Give each stage a run of at least one layer, so that their combined cost is least."""
+    cuts = np.arange(len(tables[0]))
+    is_empty = cuts[:, None] >= cuts[None, :]
+    best = np.where(cuts == 0, 0, np.inf)  # for the stages so far, by the cut at which they end
+    starts = []
+    for table in tables:
+        totals = np.where(is_empty, np.inf, combine(best[:, None], table))
+        starts.append(totals.argmin(axis=0))
+        best = totals.min(axis=0)
+    runs, stop = [], len(cuts) - 1
+    for start in reversed(starts):
+        runs.append(range(start[stop], stop))
+        stop = runs[-1].start
+    return float(best[-1]), runs[::-1]
+
+
+def _runs_of(counts: Sequence[int]) -> list[range]:
+    cuts = itertools.accumulate(counts, initial=0)
+    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+def _check_context(spec: ModelSpec, max_context: int | None, kv_tokens: int | None) -> None:
     bounds = {"the model's limit": spec.max_positions, "kv_cache_tokens": kv_tokens}
     for name, bound in bounds.items():
         if max_context and bound and max_context > bound:

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Protocol
 
 from ftcluster.sampling import Sampling
-from ftcluster.steps import SampledToken
+from ftcluster.steps import SampledToken, Span
 
 
 class Detokenizer(Protocol):
@@ -34,6 +34,7 @@ class Request:
     n: int = 1  # outputs: independent samples, or the best n of the beams
     beam_width: int = 1
     length_penalty: float = 1.0
+    span: Span = field(default_factory=Span)
     # Starts the text of one output, given the ids that precede it. None: ids only.
     detokenizer: Callable[[Sequence[int]], Detokenizer] | None = None
 

@@ -166,7 +166,7 @@ class Scheduler:
             job = next(iter(self._prefills))
             (sequence,) = job.sequences
             start, ids = sequence.scheduled, sequence.tokens.ids
-            end = max(start + min(left, self._chunk(job)), job.state.span)
+            end = max(start + min(left, self._chunk(job)), job.state.request.span.length)
             end = min(end, len(ids))
             samples = max(0, end - max(start, job.first_sampled))
             row = self._add_row(step, job, sequence, ids[start:end], samples)
@@ -191,7 +191,7 @@ class Scheduler:
         job = next(iter(self._waiting), None)
         if job is None or self.running_sequences + job.width > self._max_running:
             return False
-        cacheable = self._prefix_cache and not job.state.span
+        cacheable = self._prefix_cache and not job.state.request.span.length
         sequence = self.kv.admit(job.known, cacheable, job.first_sampled)
         if sequence is None:
             return False
@@ -213,13 +213,13 @@ class Scheduler:
     def _add_row(
         self, step: Step, job: Job, sequence: Sequence, tokens: array[int], samples: int
     ) -> Row:
-        start, state = sequence.scheduled, job.state
+        start = sequence.scheduled
         sequence.scheduled = end = start + len(tokens)
         sequence.last_step = step.number
         if samples and not sequence.started:
             sequence.started = True
             step.starts.append(job.sequence_start(sequence))
         blocks = sequence.blocks[: blocks_for(end)]
-        row = Row(sequence.id, start, tokens, blocks, samples, state.span, state.anchor)
+        row = Row(sequence.id, start, tokens, blocks, samples, *job.state.request.span)
         step.rows.append(row)
         return row

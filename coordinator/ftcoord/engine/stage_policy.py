@@ -25,7 +25,7 @@ class StagePolicy:
         self, placer: Placer, stages: Literal["auto"] | int | Sequence[Written], launched: int
     ) -> None:
         self.placer, self.stages, self.launched = placer, stages, launched
-        layers = placer.spec.layers
+        layers = placer.layers
         if isinstance(stages, int):
             if stages > layers:
                 raise UserError(f"stages: {stages} is more than the model's {layers} layers")
@@ -35,7 +35,7 @@ class StagePolicy:
     def choose(self, workers: list[Worker], linked: Linked, *, strict: bool = True) -> Layout:
         placer, stages = self.placer, self.stages
         if stages == "auto":
-            fewest, most = 1, placer.spec.layers
+            fewest, most = 1, placer.layers
         elif isinstance(stages, int):
             fewest = most = stages
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -11,9 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ftcluster.spec import BLOCK_TOKENS, ModelSpec
+from ftcluster.spec import BLOCK_TOKENS, ModelSpec, Rotary
 from ftcluster.steps import Row
-from ftops.ops import Paging
+from ftops.ops import Paging, Rotation
+
+# Sums a tensor over a stage's ranks, in place.
+Reduce = Callable[[Tensor], Tensor]
 
 
 class Indices(NamedTuple):
@@ -33,6 +36,18 @@ class SampledPositions(NamedTuple):
 
     tokens: Tensor  # [S]: their numbers among the step's tokens
     paging: Paging  # as if the step had no others
+
+
+class Context(NamedTuple):
+    """What the layers need of a step, besides the residual stream."""
+
+    paging: Paging
+    rotations: Mapping[Rotary, Rotation]
+    reduce: Reduce
+    kept: SampledPositions | None = None  # the other tokens go no further than the cache
+
+    def keep(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.kept.tokens) if self.kept else x
 
 
 class Batch(NamedTuple):
@@ -67,6 +82,7 @@ def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
     """Without numpy's arithmetic, which takes longer to come from memory than this takes to run."""
     tokens, positions, visible, slots, tables, rotary = (array("i") for _ in range(6))
     row_starts, width = array("i", [0]), max(len(row.blocks) for row in rows)
+    two_streams = spec.prefix_marks is not None
     for row in rows:
         own, blocks, span = range(row.start, row.end), row.blocks, row.span
         tokens += row.tokens
@@ -76,12 +92,13 @@ def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
         slots.extend([blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in own])
         tables += blocks
         tables.frombytes(bytes((width - len(blocks)) * tables.itemsize))
-        for at in own if spec.prefix_marks else ():
-            rotary.extend((at, 0) if at < span else (row.anchor, at - span + 1))
+        if two_streams:
+            for at in own:
+                rotary.extend((at, 0) if at < span else (row.anchor, at - span + 1))
 
     def vector(values: array[int]) -> NDArray[np.int32]:
         return np.frombuffer(values, np.int32)
 
-    streams = vector(rotary).reshape(-1, 2) if spec.prefix_marks else vector(positions)[:, None]
+    streams = vector(rotary).reshape(-1, 2) if two_streams else vector(positions)[:, None]
     vectors = map(vector, (row_starts, positions, visible, slots))
     return Indices._make([vector(tokens), streams, *vectors, vector(tables).reshape(-1, width)])

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from ftcluster.linux import return_freed_memory
-from ftops.ops import Matrix, Rotation
+from ftcluster.spec import ModelSpec, Rotary
+from ftops.ops import Matrix, Ops, Rotation
 from ftworker.model.batch import Batch
 from ftworker.model.layer import Layer
-from ftworker.model.parts import Parts
+from ftworker.model.loader import Loader
 
 
 class Embedding:
-    def __init__(self, parts: Parts, table: Matrix) -> None:
-        self.ops, self.table = parts.ops, table
-        self.project = parts.optional_matrix("project_in")
-        self.positions = parts.optional_matrix("positions")
-        self.norm = parts.norm("embedding_norm")
+    def __init__(self, loader: Loader, table: Matrix) -> None:
+        self.ops, self.table, spec = loader.ops, table, loader.spec.embedding
+        self.project = loader.matrix("project_in") if spec.width else None
+        self.positions = loader.matrix("positions") if spec.positions else None
+        self.norm = loader.norm("embedding_norm", spec.norm)
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.ops.embed(self.table, batch.tokens)
@@ -31,11 +32,10 @@ class Embedding:
 
 
 class Head:
-    def __init__(self, parts: Parts, matrix: Matrix) -> None:
-        self.ops, self.matrix = parts.ops, matrix
-        self.working = parts.ops.working_dtype(parts.dtype)
-        self.norm = parts.norm("final_norm")
-        self.project = parts.optional_matrix("project_out")
+    def __init__(self, loader: Loader, table: Matrix) -> None:
+        self.ops, self.table, self.working = loader.ops, table, loader.working
+        self.norm = loader.norm("final_norm", loader.spec.head.norm)
+        self.project = loader.matrix("project_out") if loader.spec.embedding.width else None
 
     def forward(self, x: Tensor) -> Tensor:
         """The logits that follow the given positions of the residual stream."""
@@ -43,47 +43,54 @@ class Head:
             x = self.ops.norm(x, self.norm, self.working)
         if self.project:
             x = self.ops.linear(x, self.project, self.working)
-        return self.ops.linear(x, self.matrix, torch.float32)
+        return self.ops.linear(x, self.table, torch.float32)
 
 
 class Decoder:
     """Holds the weights of one model on one rank, and keeps them from one role to the next."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.ops, self.spec = parts.ops, parts.spec
+    def __init__(self, ops: Ops, spec: ModelSpec) -> None:
+        self.ops, self.spec = ops, spec
         self.layers: dict[int, Layer] = {}
         self.embedding: Embedding | None = None
         self.head: Head | None = None
         self._tables: dict[str, Matrix] = {}  # a tied head is the embedding's own table
-        self._frequencies = torch.tensor(
-            self.spec.rotary.frequencies if self.spec.rotary else (), device=self.ops.device
-        )
+        self._frequencies = {
+            rotary: ops.constant(torch.tensor(rotary.frequencies))
+            for rotary in {layer.mixer.rotary for layer in spec.layers}
+            if rotary
+        }
 
-    def load(self, parts: Parts, report: Callable[[float], None] = lambda _: None) -> None:
+    def load(self, loader: Loader, report: Callable[[float], None] = lambda _: None) -> None:
         """Take up a role. What it does not need is freed before anything new is read."""
-        role = parts.role
-        tables = [name for name in ("embedding", "head") if parts.has(name)]
+        role, spec = loader.role, self.spec
         embeds = role.rank == 0 and role.layers.start == 0
-        samples = role.rank == 0 and role.layers.stop == self.spec.layers
+        samples = role.rank == 0 and role.layers.stop == len(spec.layers)
+        head_table = "embedding" if spec.head.tied else "head"
+        tables = [name for name, used in (("embedding", embeds), (head_table, samples)) if used]
         self.embedding = self.embedding if embeds else None
         self.head = self.head if samples else None
         self._tables = {name: table for name, table in self._tables.items() if name in tables}
         self.layers = {index: layer for index, layer in self.layers.items() if index in role.layers}
 
         for name in tables:
-            self._tables[name] = self._tables.get(name) or parts.matrix(name)
+            self._tables[name] = self._tables.get(name) or loader.matrix(name)
         for done, index in enumerate(role.layers, 1):
             kept = self.layers.pop(index, None)  # and put back, so that the layers stay in order
-            self.layers[index] = kept or Layer(parts, index)
+            self.layers[index] = kept or Layer(loader.within(f"layers.{index}"), spec.layers[index])
             return_freed_memory()  # or the copies made for packing pile up, to 40% of the weights
             report(done / len(role.layers))
         if embeds:
-            self.embedding = self.embedding or Embedding(parts, self._tables["embedding"])
+            self.embedding = self.embedding or Embedding(loader, self._tables["embedding"])
         if samples:
-            self.head = self.head or Head(parts, self._tables[tables[-1]])
+            self.head = self.head or Head(loader, self._tables[head_table])
 
-    def rotation(self, batch: Batch) -> Rotation | None:
-        if not (rotary := self.spec.rotary):
-            return None
-        angles = self.ops.angles(batch.rotary_positions, self._frequencies, rotary.scale)
-        return Rotation(angles, rotary.stride)
+    def rotations(self, layers: Iterable[Layer], batch: Batch) -> dict[Rotary, Rotation]:
+        """A step's angles, worked out once for all the layers that have the same table."""
+        rotations = {}
+        for layer in layers:
+            if (rotary := layer.spec.mixer.rotary) and rotary not in rotations:
+                frequencies = self._frequencies[rotary]
+                angles = self.ops.angles(batch.rotary_positions, frequencies, rotary.scale)
+                rotations[rotary] = Rotation(angles, rotary.stride)
+        return rotations

@@ -18,8 +18,7 @@ from torch import Tensor
 from ftcluster.spec import ModelSpec
 from ftcluster.steps import Row
 from ftops.cuda_device import Gpu, Recorder
-from ftworker.model.batch import Batch, Indices, index_rows
-from ftworker.model.layer import Reduce
+from ftworker.model.batch import Batch, Indices, Reduce, index_rows
 
 # In tokens. A larger step keeps the GPU busy for longer than it takes to launch.
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)

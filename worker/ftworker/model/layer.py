@@ -1,77 +1,48 @@
-"""One transformer layer, for every model family. It computes through ops, so it can be taped."""
+"""One layer, for every model family. It computes through ops, so it can be taped."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ftops.ops import Matrix, Norm, Paging, Rotation
-from ftworker.model.batch import SampledPositions
-from ftworker.model.parts import Parts
+from ftcluster.spec import LayerSpec
+from ftops.ops import Norm
+from ftworker.model.attention import Attention
+from ftworker.model.batch import Context, Reduce
+from ftworker.model.loader import Loader
+from ftworker.model.mlp import DenseMlp
 
-# Sums a tensor over a stage's ranks, in place.
-Reduce = Callable[[Tensor], Tensor]
+# A mixer or an MLP with its input. It adds a residual, times a scale, to its float32 result.
+Branch = Callable[[Tensor | None, float], Tensor]
 
 
 class Layer:
-    def __init__(self, parts: Parts, index: int) -> None:
-        self.ops, self.spec = parts.ops, parts.spec
-        self.working = self.ops.working_dtype(parts.dtype)
-        self.leads = parts.role.rank == 0
-        self.scale, self.window = self.spec.attention_scales[index], self.spec.windows[index]
-        self.slopes = None
-        if self.spec.alibi_slopes:
-            slopes = torch.tensor(self.spec.alibi_slopes, device=self.ops.device)
-            self.slopes = slopes.chunk(parts.role.ranks)[parts.role.rank].clone()
+    def __init__(self, loader: Loader, layer: LayerSpec) -> None:
+        self.ops, self.spec, self.working = loader.ops, layer, loader.working
+        self.leads = loader.role.rank == 0
+        self.attention_norm = loader.norm("attention_norm", layer.attention_norm)
+        self.mixer = Attention(loader, layer.mixer)
+        self.attention_post_norm = loader.norm("attention_post_norm", layer.attention_post_norm)
+        self.mlp_norm = loader.norm("mlp_norm", layer.mlp_norm)
+        self.mlp = DenseMlp(loader, layer.mlp)
+        self.mlp_post_norm = loader.norm("mlp_post_norm", layer.mlp_post_norm)
 
-        at = f"layers.{index}."
-        self.attention_norm = parts.norm(at + "attention_norm")
-        self.qkv = parts.matrix(at + "query", at + "key", at + "value")
-        self.query_norm, self.key_norm = parts.norm(at + "query_norm"), parts.norm(at + "key_norm")
-        self.output = parts.matrix(at + "output")
-        self.attention_post_norm = parts.norm(at + "attention_post_norm")
-        self.mlp_norm = parts.norm(at + "mlp_norm")
-        if parts.has(at + "gate"):
-            self.up = parts.matrix(at + "gate", at + "up", gated=True)
+    def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
+        normed, residual = self._fork(x, self.attention_norm)
+        mixer = partial(self.mixer.forward, normed, cache=cache, context=context)
+        mixed = self._join(mixer, self.attention_post_norm, context.keep(residual), context.reduce)
+
+        if self.spec.residual != "parallel":
+            normed, residual = self._fork(mixed, self.mlp_norm)
+        elif self.mlp_norm:
+            normed, residual = self.ops.norm(context.keep(x), self.mlp_norm, self.working), mixed
         else:
-            self.up = parts.matrix(at + "up")
-        self.down = parts.matrix(at + "down")
-        self.mlp_post_norm = parts.norm(at + "mlp_post_norm")
+            normed, residual = context.keep(normed), mixed
+        mlp = partial(self.mlp.forward, normed)
+        return self._join(mlp, self.mlp_post_norm, residual, context.reduce)
 
-    def forward(
-        self,
-        x: Tensor,
-        cache: Tensor,
-        paging: Paging,
-        rotation: Rotation | None,
-        reduce: Reduce,
-        only: SampledPositions | None = None,
-    ) -> Tensor:
-        """With `only`, the other tokens go no further than the cache, and are not in the result."""
-        ops, working = self.ops, self.working
-
-        normed, residual = self._branch(x, self.attention_norm)
-        qkv = ops.linear(normed, self.qkv, working)
-        query = ops.rotate_and_store(
-            qkv, cache, paging.slots, rotation, self.query_norm, self.key_norm
-        )
-        if only:
-            kept = (each.index_select(0, only.tokens) for each in (x, normed, residual, query))
-            (x, normed, residual, query), paging = kept, only.paging
-            if not len(x):
-                return x
-        attended = ops.attend(query, cache, paging, self.scale, self.window, self.slopes)
-        mixed = self._merge(attended, self.output, self.attention_post_norm, residual, reduce)
-
-        if self.spec.residual == "parallel":
-            normed = ops.norm(x, self.mlp_norm, working) if self.mlp_norm else normed
-            residual = mixed
-        else:
-            normed, residual = self._branch(mixed, self.mlp_norm)
-        hidden = ops.linear(normed, self.up, working, self.spec.activation)
-        return self._merge(hidden, self.down, self.mlp_post_norm, residual, reduce)
-
-    def _branch(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    def _fork(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
         """A branch's input, and the residual to which its output is added."""
         if norm is None:
             return x, x
@@ -80,13 +51,11 @@ class Layer:
             return normed, normed
         return self.ops.norm(x, norm, self.working), x
 
-    def _merge(
-        self, x: Tensor, matrix: Matrix, post_norm: Norm | None, residual: Tensor, reduce: Reduce
+    def _join(
+        self, branch: Branch, post_norm: Norm | None, residual: Tensor, reduce: Reduce
     ) -> Tensor:
-        """Project a branch's output and add it to the residual stream."""
+        """Run a branch, and add its output to the residual stream."""
         if post_norm:
-            projected = reduce(self.ops.linear(x, matrix, torch.float32))
-            return self.ops.norm(projected, post_norm, torch.float32, residual)
-        once = residual if self.leads else None
-        scale = self.spec.residual_scale
-        return reduce(self.ops.linear(x, matrix, torch.float32, None, once, scale))
+            return self.ops.norm(reduce(branch(None, 1.0)), post_norm, torch.float32, residual)
+        once = residual if self.leads else None  # the ranks' results are summed
+        return reduce(branch(once, self.spec.residual_scale))

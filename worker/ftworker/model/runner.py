@@ -15,6 +15,7 @@ from ftworker.model.batch import Batch, SampledPositions, index_rows, sampled_ro
 from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
+from ftworker.model.kv_cache import KvCache
 from ftworker.model.sampler import Sampler, Target
 from ftworker.model.stack import Stack
 from ftworker.model.transfers import OnHost, Transfers
@@ -62,7 +63,7 @@ class Runner:
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
-        self._ends_model = self._spec.layers - 1 in decoder.layers
+        self._ends_model = len(self._spec.layers) - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
         self._graphs: list[Graph] = []
@@ -77,7 +78,7 @@ class Runner:
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         for source, target in copies:
-            self._cache[:, target] = self._cache[:, source]
+            self._cache.copy_block(source, target)
 
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations:
         """Run a stage that is not the last, or a rank that is not the first."""
@@ -117,19 +118,17 @@ class Runner:
         (sampled,) = self._transfers.upload(sampled_tokens(rows))
         if graph:
             return graph.replay(x, reduce).index_select(0, sampled)
-        only = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
-        return self._last.forward(self._earlier.forward(x, batch, reduce), batch, reduce, only)
+        x = self._earlier.forward(x, batch, reduce)
+        kept = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
+        return self._last.forward(x, batch, reduce if len(sampled) else Alone().reduce, kept)
 
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
 
     def _allocate(self, blocks: int) -> None:
-        """One tensor holds all layers, so that copying a block is one operation."""
-        spec, layers = self._spec, len(self._decoder.layers)
-        shape = (layers * blocks, spec.kv_heads // self._rank_count, spec.head_size)
-        cache = self._ops.new_cache(*shape, getattr(torch, spec.dtype))
-        self._cache = cache.unflatten(0, (layers, blocks))
-        pairs = list(zip(self._decoder.layers.values(), self._cache, strict=True))
+        layers = list(self._decoder.layers.values())
+        self._cache = KvCache(self._ops, layers, blocks, getattr(torch, self._spec.dtype))
+        pairs = [(layer, self._cache.of[layer]) for layer in layers]
         self._all, self._earlier, self._last = (
             Stack(self._decoder, run, self._progressed) for run in (pairs, pairs[:-1], pairs[-1:])
         )
@@ -159,5 +158,6 @@ class Runner:
             else:
                 self.forward(step, None)
 
-        block_bytes = len(self._decoder.layers) * self._spec.kv_block_bytes(self._rank_count)
+        mixers = [layer.spec.mixer for layer in self._decoder.layers.values()]
+        block_bytes = sum(mixer.block_bytes(self._spec.dtype, self._rank_count) for mixer in mixers)
         return fit_blocks(gpu, wanted, max(block_bytes, 1), self._rank_count, prepare)

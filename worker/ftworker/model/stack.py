@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ftops.cpu import CpuOps
 from ftops.tape import Tape
-from ftworker.model.batch import Batch, SampledPositions
+from ftworker.model.batch import Batch, Context, Reduce, SampledPositions
 from ftworker.model.decoder import Decoder
-from ftworker.model.layer import Layer, Reduce
+from ftworker.model.layer import Layer
 
 
 class Stack:
@@ -24,12 +24,12 @@ class Stack:
         self._tape: Tape | None = None
 
     def forward(
-        self, x: Tensor, batch: Batch, reduce: Reduce, only: SampledPositions | None = None
+        self, x: Tensor, batch: Batch, reduce: Reduce, kept: SampledPositions | None = None
     ) -> Tensor:
-        """Run the residual stream through the layers. `only` is for a stack of one."""
+        """Run the residual stream through the layers. `kept` is for a stack of one."""
         ops, inputs = self._decoder.ops, (x, batch.rotary_positions, *batch.paging)
-        if only or not isinstance(ops, CpuOps):
-            return self._run(x, batch, reduce, self._progressed, only)
+        if kept or not isinstance(ops, CpuOps):
+            return self._run(x, batch, reduce, self._progressed, kept)
         if self._tape:
             return self._tape.replay(inputs)
         with ops.recording(inputs) as tape:
@@ -44,10 +44,11 @@ class Stack:
         batch: Batch,
         reduce: Reduce,
         progressed: Callable[[], None],
-        only: SampledPositions | None = None,
+        kept: SampledPositions | None = None,
     ) -> Tensor:
-        rotation = self._decoder.rotation(batch)
+        rotations = self._decoder.rotations((layer for layer, _ in self._layers), batch)
+        context = Context(batch.paging, rotations, reduce, kept)
         for layer, cache in self._layers:
-            x = layer.forward(x, cache, batch.paging, rotation, reduce, only)
+            x = layer.forward(x, cache, context)
             progressed()
         return x

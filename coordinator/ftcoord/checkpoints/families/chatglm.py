@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from ftcluster.spec import PrefixMarks, Rotary
-from ftcoord.checkpoints.architecture import PROJECTIONS, QKV, Architecture, each_layer
-from ftcoord.checkpoints.families.common import head_size_of, make_spec
-from ftcoord.checkpoints.families.gpt import megatron_layer
+from ftcluster.spec import DenseMlp, Head, LayerSpec, Norm, PrefixMarks, Rotary
+from ftcoord.checkpoints.architecture import Architecture, each_layer
+from ftcoord.checkpoints.families.common import attention, head_size_of, make_spec
+from ftcoord.checkpoints.families.gpt import BIASED, megatron_layer
 from ftcoord.checkpoints.families.rotary import Frequencies, frequencies, rotary
 from ftcoord.checkpoints.settings import Settings
 
@@ -30,30 +30,38 @@ def named_generation(*settings: Settings) -> int | None:
 def _first(config: Settings) -> Architecture:
     config.require("position_encoding_2d", True)
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    head_size = head_size_of(config, hidden, heads)
     # Each half of a head turns by its own position. The model keeps its table in float16.
-    table = frequencies(10_000, head_size_of(config, hidden, heads) // 2).astype(np.float16)
+    table = frequencies(10_000, head_size // 2).astype(np.float16)
     masks = config.get("gmask_token_id", int), config.get("mask_token_id", int)
-    spec = make_spec(
-        config,
-        layers=config.size("num_layers"),
-        heads=heads,
-        hidden_size=hidden,
-        mlp_size=config.size("inner_hidden_size"),
-        max_positions=config.size("max_sequence_length"),
-        norm="layer",
-        norm_eps=config.number("layernorm_epsilon", 1e-5),
-        activation="gelu_tanh",
+    norm = Norm(kind="layer", eps=config.number("layernorm_epsilon", 1e-5))
+    layer = LayerSpec(
+        mixer=attention(
+            config,
+            heads,
+            head_size,
+            rotary=Rotary(frequencies=tuple(table.tolist()) * 2, stride=len(table)),
+            prefix_marks=PrefixMarks(begin=config.get("bos_token_id", int), masks=masks),
+            **BIASED,
+        ),
+        mlp=DenseMlp(size=config.size("inner_hidden_size"), activation="gelu_tanh", bias=True),
+        attention_norm=norm,
+        mlp_norm=norm,
         residual="normalised",
         residual_scale=math.sqrt(2 * 28),  # the original assumes 28 layers, whatever the config
-        rotary=Rotary(frequencies=tuple(table.tolist()) * 2, stride=len(table)),
-        prefix_marks=PrefixMarks(begin=config.get("bos_token_id", int), masks=masks),
+    )
+    spec = make_spec(
+        config,
+        [layer] * config.size("num_layers"),
+        hidden_size=hidden,
+        max_positions=config.size("max_sequence_length"),
+        head=Head(norm=norm),
     )
     ends = {"embedding": "word_embeddings", "final_norm": "final_layernorm"}
     return Architecture(
         spec,
         ends | each_layer(spec, "layers", megatron_layer("attention")),
         prefix="transformer.",
-        biased=PROJECTIONS,
         qkv_groups=heads,
     )
 
@@ -63,33 +71,43 @@ def _later(config: Settings) -> Architecture:
     heads, head_size = config.size("num_attention_heads"), config.size("kv_channels")
     grouped = config.flag("multi_query_attention", False)
     after_norm = config.flag("apply_residual_connection_post_layernorm", False)
+    bias = config.flag("add_bias_linear", False)
+    norm = Norm(
+        kind="rms" if config.flag("rmsnorm", True) else "layer",
+        eps=config.number("layernorm_epsilon", 1e-5),
+    )
+    layer = LayerSpec(
+        mixer=attention(
+            config,
+            heads,
+            head_size,
+            kv_heads=config.size("multi_query_group_num", default=1) if grouped else heads,
+            rotary=rotary(_later_frequencies(config, head_size // 2), adjacent=True),
+            qkv_bias=bias or config.flag("add_qkv_bias", False),
+            output_bias=bias,
+        ),
+        mlp=DenseMlp(size=config.size("ffn_hidden_size"), activation="silu", gated=True, bias=bias),
+        attention_norm=norm,
+        mlp_norm=norm,
+        residual="normalised" if after_norm else "serial",
+    )
     spec = make_spec(
         config,
+        [layer] * config.size("num_layers"),
         vocab_size=config.size("padded_vocab_size"),
-        layers=config.size("num_layers"),
-        heads=heads,
-        kv_heads=config.size("multi_query_group_num", default=1) if grouped else heads,
-        head_size=head_size,
         hidden_size=config.size("hidden_size"),
-        mlp_size=config.size("ffn_hidden_size"),
         max_positions=config.size("seq_length"),
-        norm="rms" if config.flag("rmsnorm", True) else "layer",
-        norm_eps=config.number("layernorm_epsilon", 1e-5),
-        activation="silu",
-        residual="normalised" if after_norm else "serial",
-        rotary=rotary(_later_frequencies(config, head_size // 2), adjacent=True),
+        head=Head(norm=norm if config.flag("post_layer_norm", True) else None),
     )
-    layer = megatron_layer("self_attention")
-    layer["gate up"] = layer.pop("up")
+    names = megatron_layer("self_attention")
+    names["gate up"] = names.pop("up")
     parts = {"embedding": "embedding.word_embeddings", "head": "output_layer"}
-    if config.flag("post_layer_norm", True):
+    if spec.head.norm:
         parts["final_norm"] = "encoder.final_layernorm"
-    qkv_biases = QKV if config.flag("add_qkv_bias", False) else ()
     return Architecture(
         spec,
-        parts | each_layer(spec, "encoder.layers", layer),
+        parts | each_layer(spec, "encoder.layers", names),
         prefix="transformer.",
-        biased=PROJECTIONS if config.flag("add_bias_linear", False) else qkv_biases,
         qkv_groups=1 if grouped else heads,
     )
 

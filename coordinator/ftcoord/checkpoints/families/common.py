@@ -1,9 +1,11 @@
 """Readings of a config that several families share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ftcluster.errors import UserError
-from ftcluster.spec import DTYPE_BYTES, Activation, Dtype, ModelSpec
+from ftcluster.records import DTYPE_BYTES, Dtype
+from ftcluster.spec import Activation, Attention, LayerSpec, ModelSpec
 from ftcoord.checkpoints.settings import Settings
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -17,21 +19,18 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def make_spec(config: Settings, *, layers: int, heads: int, **fields: Any) -> ModelSpec:
-    """A spec whose attention is the usual one, except where `fields` say otherwise."""
-    head_size = fields.get("head_size") or head_size_of(config, fields["hidden_size"], heads)
-    usual = {
-        "vocab_size": fields.get("vocab_size") or config.size("vocab_size"),
-        "dtype": declared_dtype(config) or "float32",
-        "kv_heads": heads,
-        "head_size": head_size,
-        "attention_scales": (head_size**-0.5,) * layers,
-        "windows": (0,) * layers,
-    }
-    spec = ModelSpec(layers=layers, heads=heads, **usual | fields)
-    if heads % spec.kv_heads:
-        raise UserError(f"{config.origin}: {heads} heads cannot share {spec.kv_heads} KV heads")
-    return spec
+def make_spec(config: Settings, layers: Iterable[LayerSpec], **fields: Any) -> ModelSpec:
+    fields["vocab_size"] = fields.get("vocab_size") or config.size("vocab_size")
+    return ModelSpec(layers=tuple(layers), dtype=declared_dtype(config) or "float32", **fields)
+
+
+def attention(config: Settings, heads: int, head_size: int, **fields: Any) -> Attention:
+    """The usual attention, except where `fields` say otherwise."""
+    usual = {"kv_heads": heads, "scale": head_size**-0.5}
+    mixer = Attention(heads=heads, head_size=head_size, **usual | fields)
+    if heads % mixer.kv_heads:
+        raise UserError(f"{config.origin}: {heads} heads cannot share {mixer.kv_heads} KV heads")
+    return mixer
 
 
 def head_size_of(config: Settings, hidden_size: int, heads: int) -> int:

@@ -1,11 +1,12 @@
 """Llama, and the families that differ from it in a few parts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ftcoord.checkpoints.architecture import QKV, Architecture, each_layer
-from ftcoord.checkpoints.families.common import ACTIVATIONS, head_size_of, make_spec
-from ftcoord.checkpoints.families.rotary import rotary_fields
+from ftcluster.spec import DenseMlp, Head, LayerSpec, Norm
+from ftcoord.checkpoints.architecture import Architecture, each_layer
+from ftcoord.checkpoints.families.common import ACTIVATIONS, attention, head_size_of, make_spec
+from ftcoord.checkpoints.families.rotary import read_rotary
 from ftcoord.checkpoints.settings import Settings
 
 _ENDS = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head"}
@@ -21,8 +22,8 @@ _FUSED_MLP = {"gate up": "mlp.gate_up_proj"}
 
 
 def llama(config: Settings) -> Architecture:
-    mlp_biases = ("gate", "up", "down") if config.flag("mlp_bias", False) else ()
-    return _llama_like(config, _QKV | _MLP, biased=(*_attention_biases(config), *mlp_biases))
+    mlp_bias = config.flag("mlp_bias", False)
+    return _llama_like(config, _QKV | _MLP, mixer=_attention_biases(config), mlp_bias=mlp_bias)
 
 
 def mistral(config: Settings) -> Architecture:
@@ -30,14 +31,14 @@ def mistral(config: Settings) -> Architecture:
 
 
 def qwen2(config: Settings) -> Architecture:
-    return _llama_like(config, _QKV | _MLP, biased=QKV, windows=_qwen_windows(config))
+    return _llama_like(config, _QKV | _MLP, mixer={"qkv_bias": True}, windows=_qwen_windows(config))
 
 
 def qwen3(config: Settings) -> Architecture:
     return _llama_like(
         config,
         _QKV | _MLP | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"},
-        biased=_attention_biases(config),
+        mixer=_attention_biases(config),
         windows=_qwen_windows(config),
         head_size=128,
     )
@@ -57,7 +58,7 @@ def glm(config: Settings, more_parts: Mapping[str, str] = {}) -> Architecture:
     return _llama_like(
         config,
         {**_QKV, **_FUSED_MLP, **more_parts},
-        biased=QKV if config.flag("attention_bias", True) else (),
+        mixer={"qkv_bias": config.flag("attention_bias", True)},
         head_size=128,
         norm_eps=1.5625e-7,
         rope={"share": 0.5, "adjacent": True},
@@ -73,45 +74,66 @@ def glm4(config: Settings) -> Architecture:
 
 def _llama_like(
     config: Settings,
-    layer: dict[str, str],
+    names: dict[str, str],
     *,
-    biased: Collection[str] = (),
+    mixer: Mapping[str, Any] = {},
+    mlp_bias: bool = False,
     windows: tuple[int, ...] | None = None,
     head_size: int | None = None,
     norm_eps: float = 1e-6,
     rope: Mapping[str, Any] = {},
 ) -> Architecture:
-    """`head_size` and `norm_eps` are the family's defaults, and `rope` goes to rotary_fields."""
+    """`head_size` and `norm_eps` are the family's defaults, and `rope` goes to read_rotary.
+
+    A layer has the norms that `names` has names for.
+    """
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    layers = config.size("num_hidden_layers")
+    windows = windows or (0,) * config.size("num_hidden_layers")
     if "head_dim" in config:
         head_size = config.size("head_dim")
     head_size = head_size or head_size_of(config, hidden, heads)
+    table, positions = read_rotary(config, head_size, **rope)
+    names = _EVERY_LAYER | names
+    norm = Norm(kind="rms", eps=config.number("rms_norm_eps", norm_eps))
+    norms = dict.fromkeys(names, norm)
+    layer = LayerSpec(
+        mixer=attention(
+            config,
+            heads,
+            head_size,
+            kv_heads=config.size("num_key_value_heads", default=heads),
+            rotary=table,
+            head_norm=norms.get("query_norm"),
+            **mixer,
+        ),
+        mlp=DenseMlp(
+            size=config.size("intermediate_size"),
+            activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
+            gated=True,
+            bias=mlp_bias,
+        ),
+        attention_norm=norm,
+        mlp_norm=norm,
+        attention_post_norm=norms.get("attention_post_norm"),
+        mlp_post_norm=norms.get("mlp_post_norm"),
+    )
     spec = make_spec(
         config,
-        layers=layers,
-        heads=heads,
-        kv_heads=config.size("num_key_value_heads", default=heads),
-        head_size=head_size,
+        [layer.with_mixer(window=window) for window in windows],
         hidden_size=hidden,
-        mlp_size=config.size("intermediate_size"),
-        norm="rms",
-        norm_eps=config.number("rms_norm_eps", norm_eps),
-        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
-        windows=windows or (0,) * layers,
-        **rotary_fields(config, head_size, **rope),
+        max_positions=positions,
+        head=Head(norm=norm),
     )
     return Architecture(
         spec,
-        _ENDS | each_layer(spec, "layers", _EVERY_LAYER | layer),
+        _ENDS | each_layer(spec, "layers", names),
         prefix="model.",
-        biased=biased,
         tied=config.flag("tie_word_embeddings", False),
     )
 
 
-def _attention_biases(config: Settings) -> tuple[str, ...]:
-    return (*QKV, "output") if config.flag("attention_bias", False) else ()
+def _attention_biases(config: Settings) -> dict[str, bool]:
+    return dict.fromkeys(("qkv_bias", "output_bias"), config.flag("attention_bias", False))
 
 
 def _qwen_windows(config: Settings) -> tuple[int, ...] | None:

@@ -28,7 +28,7 @@ def rotary(table: Frequencies, *, adjacent: bool, scale: float = 1.0) -> Rotary:
     return Rotary(frequencies=tuple(table.tolist()), stride=stride, scale=scale)
 
 
-def rotary_fields(
+def read_rotary(
     config: Settings,
     head_size: int,
     *,
@@ -36,8 +36,8 @@ def rotary_fields(
     share: float | None = None,
     base: float = 10_000,
     renamed: Mapping[str, str] = {},
-) -> dict[str, Any]:
-    """A spec's `rotary` and `max_positions`, from the old layout of the settings or the new.
+) -> tuple[Rotary, int]:
+    """The table and the positions that it serves, from the old layout of the settings or the new.
 
     `share` is the part of a head that turns unless the config says otherwise. It is None for a
     family that always turns the whole head. `renamed` has a family's own names for rope types.
@@ -59,10 +59,7 @@ def rotary_fields(
     scaling = rope.choice("rope_type", scalings, "default")
     plain = frequencies(rope.number("rope_theta", base), channels)
     table = scaling(rope, Table(plain, rope.size("max_position_embeddings")))
-    return {
-        "rotary": rotary(table.frequencies, adjacent=adjacent, scale=table.scale),
-        "max_positions": table.max_positions,
-    }
+    return rotary(table.frequencies, adjacent=adjacent, scale=table.scale), table.max_positions
 
 
 def _linear(rope: Settings, plain: Table) -> Table:

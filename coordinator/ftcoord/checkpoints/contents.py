@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from ftcluster.errors import UserError
 from ftcluster.manifest import File, Stored, View
-from ftcluster.spec import DTYPE_BYTES, Dtype
+from ftcluster.records import DTYPE_BYTES, Dtype
 from ftcoord.checkpoints.pickles import read_pickled
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
