@@ -4,9 +4,10 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ftcluster.errors import UserError
 from ftcluster.spec import BLOCK_TOKENS, Activation
@@ -49,11 +50,12 @@ class CpuOps(Ops):
         self._library = library.load(self.name)
         self._kernels = dict(self._library.start(threads, list(cores or ())))
         self._empty: Callable[..., Tensor] = torch.empty
+        self._constants: WeakSet[UntypedStorage] = WeakSet()
 
     @contextmanager
     def recording(self, inputs: Sequence[Tensor]) -> Iterator[Tape]:
         """Note every kernel call. An op does nothing else but allocate, so that is all its work."""
-        tape, plain = Tape(inputs), self._kernels
+        tape, plain = Tape(inputs, self._constants), self._kernels
         self._kernels = {name: tape.noting(each, kernel=True) for name, each in plain.items()}
         self._empty = tape.empty
         try:
@@ -64,6 +66,9 @@ class CpuOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
+    def constant(self, values: Tensor) -> Tensor:
+        return self._declared(super().constant(values))
+
     def _pack(self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> Matrix:
         weight = source.values
         rows, inputs = weight.shape
@@ -71,13 +76,13 @@ class CpuOps(Ops):
         if weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
         data = self._kernels["pack"](weight.contiguous(), gated, source.held_as)
-        return Matrix(torch.from_dlpack(data), outputs, inputs, dtype, gated, bias)
+        return Matrix(self._declared(torch.from_dlpack(data)), outputs, inputs, dtype, gated, bias)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
         # In small pages, so that the cache takes up only as much memory as has been used.
         shape = blocks, 2, kv_heads, BLOCK_TOKENS * head_size
         memory = self._library.allocate(math.prod(shape) * dtype.itemsize, False)
-        return torch.from_dlpack(memory).view(dtype).view(shape)
+        return self._declared(torch.from_dlpack(memory)).view(dtype).view(shape)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         out = self._empty(ids.shape[0], table.inputs)
@@ -164,3 +169,8 @@ class CpuOps(Ops):
         out = torch.empty(scores.shape[0], dtype=torch.int32)
         self._kernels["sample"](scores, *draws, out)
         return out
+
+    def _declared(self, tensor: Tensor) -> Tensor:
+        """Let tapes take the tensor, and any view of it, for a constant."""
+        self._constants.add(tensor.untyped_storage())
+        return tensor

@@ -6,30 +6,37 @@ cold, while memory and the other threads idle. A tape leaves next to none of it.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
 import torch
 import tvm_ffi
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 T = TypeVar("T")
 
 _Call = tuple[Callable[..., object], list[int]]  # the arguments are places in a list of values
+_Identity = tuple[int, torch.Size]
+
+
+class UnknownTensor(Exception):
+    pass
 
 
 class Tape:
     """The function's first input, and all that it allocates, must have a row for each token.
 
-    It may pass tensors only to noted calls, and must take no views of them.
+    It may pass tensors only to noted calls, and must take no views of them. Any other tensor that
+    it passes must lie in one of the `constants`, since a replay would pass the very same again.
     """
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], constants: Container[UntypedStorage]) -> None:
+        self._constants = constants
         self._calls: list[_Call] = []
         # What the calls take. Each input and buffer has two places, which `replay` fills: one
         # for its tensor, and the next for the handle that a kernel is quicker to read.
         self._values: list[Any] = []
-        self._places: dict[int, int] = {}  # of inputs and buffers, by address
+        self._places: dict[_Identity, int] = {}  # of inputs and buffers
         self._inputs = [self._add_variable(tensor) for tensor in inputs]
         self._buffers: dict[int, tuple[int, ...]] = {}  # the shape of a row, by place
         self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
@@ -55,7 +62,7 @@ class Tape:
         return noted
 
     def finish(self, result: Tensor) -> None:
-        self._result = self._places[result.data_ptr()]
+        self._result = self._places[_identity(result)]
         self._spare.clear()
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -70,14 +77,25 @@ class Tape:
         return result
 
     def _add_variable(self, tensor: Tensor) -> int:
-        place = self._places[tensor.data_ptr()] = len(self._values)
+        place = self._places[_identity(tensor)] = len(self._values)
         self._values += None, None
         return place
 
     def _place(self, argument: Any, kernel: bool) -> int:
         if isinstance(argument, Tensor):
-            if (place := self._places.get(argument.data_ptr())) is not None:
+            if (place := self._places.get(_identity(argument))) is not None:
                 return place + kernel
+            if argument.untyped_storage() not in self._constants:
+                raise UnknownTensor(
+                    f"a taped function passed a tensor of shape {list(argument.shape)} that is "
+                    "no input, no op's result and no constant: compute it with an op, or make it "
+                    "with Ops.constant"
+                )
             argument = tvm_ffi.from_dlpack(argument) if kernel else argument
         self._values.append(argument)
         return len(self._values) - 1
+
+
+def _identity(tensor: Tensor) -> _Identity:
+    """With the shape, so that a view does not pass for the tensor in which it starts."""
+    return tensor.data_ptr(), tensor.shape

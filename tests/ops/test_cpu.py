@@ -14,6 +14,7 @@ from ftops.cases import CASES
 from ftops.check import check
 from ftops.cpu import INSTRUCTION_SETS, CpuOps, supported_instruction_sets
 from ftops.scenarios import Inputs, Sequences
+from ftops.tape import UnknownTensor
 from tests.support.cluster import wait_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -192,6 +193,17 @@ def test_a_tape_gives_the_bits_of_its_function_on_any_number_of_tokens(ops):
     results = [tape.replay([x]) for x in inputs]  # none may overwrite an earlier one
     for x, result in zip([first, *inputs], [recorded, *results], strict=True):
         assert torch.equal(result, function(x, Tensor.neg_))
+
+
+@pytest.mark.parametrize("made", ["outside an op", "as a view", "before"])
+def test_a_tape_refuses_a_tensor_that_it_would_take_for_a_constant(ops, made):
+    given = Inputs(ops, torch.float32)
+    matrix, x = given.pack(given.host(8, 8)), given.floats(4, 8)
+    unknown = {"outside an op": 2 * x, "as a view": x[:2], "before": given.floats(4, 8)}[made]
+    with ops.recording([x]):
+        ops.linear(ops.constant(unknown), matrix, torch.float32)
+        with pytest.raises(UnknownTensor, match="no input, no op's result and no constant"):
+            ops.linear(unknown, matrix, torch.float32)
 
 
 def test_only_pinned_cores_are_kept_awake_and_only_while_kernels_run():
