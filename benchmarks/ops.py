@@ -17,7 +17,8 @@ from torch import Tensor
 
 from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
-from ftops.ops import Matrix, Ops
+from ftops.matrix import Matrix
+from ftops.ops import Ops
 from ftops.scenarios import Inputs, Sequences
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 32, 960, 2560, 49152

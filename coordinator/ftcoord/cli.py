@@ -20,7 +20,9 @@ from ftcoord.plan import describe_plan
 app = typer.Typer(add_completion=False)
 
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A cluster.yaml.")]
-Model = Annotated[str | None, Option("--model", metavar="NAME", help="A hub name or a folder.")]
+Model = Annotated[
+    str | None, Option("--model", metavar="NAME", help="A hub name, a folder or a GGUF file.")
+]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides a key of the file.")
 ]

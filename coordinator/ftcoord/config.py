@@ -29,6 +29,7 @@ from ftcluster.errors import UserError
 from ftcluster.network import Address
 from ftcluster.paths import default_cache_dir
 from ftcluster.security import Tls, check_secrets
+from ftcluster.spec import Quantization
 
 
 class ConflictError(ValueError):
@@ -45,12 +46,29 @@ def _absolute(path: Path, info: ValidationInfo) -> Path:
     return Path(folder, os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
-def _folder_or_hub_name(text: str, info: ValidationInfo) -> str:
-    path = _absolute(Path(text), info)
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a long or forbidden name)
+def split_choice(source: str) -> tuple[str, str | None]:
+    """ORG/REPO:Q4_K_M or FOLDER:Q4_K_M, as its two parts."""
+    whole = Path(source).is_absolute() and os.path.exists(source)  # noqa: PTH110
+    place, colon, choice = source.rpartition(":")
+    return (place, choice) if colon and place and not whole else (source, None)
+
+
+def _path_or_hub_name(text: str, info: ValidationInfo) -> str:
+    # Path's own tests raise on a long or forbidden name.
+    is_folder, is_file = os.path.isdir, os.path.isfile
+    path, (place, choice) = _absolute(Path(text), info), split_choice(text)
+    is_gguf = place.lower().endswith(".gguf")
+    is_path = place.startswith((".", "/", "~")) or place.count("/") > 1
+    if is_folder(path) or (is_file(path) and (is_path or text.lower().endswith(".gguf"))):
         return str(path)
-    if text.startswith((".", "/", "~")) or text.count("/") > 1:
-        raise ValueError(f"there is no folder {path}; give a folder, or a hub name like org/model")
+    if choice and is_folder(folder := _absolute(Path(place), info)):
+        return f"{folder}:{choice}"
+    if is_gguf and is_folder(path.parent):
+        raise ValueError(f"there is no file {path}")
+    if is_path:
+        raise ValueError(
+            f"there is no folder or file {path}; give one, or a hub name like org/model"
+        )
     return text
 
 
@@ -72,7 +90,7 @@ def _secret(text: str) -> str:
 T = TypeVar("T")
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 Text = Annotated[str, Field(min_length=1)]
-Source = Annotated[Text, AfterValidator(_folder_or_hub_name)]
+Source = Annotated[Text, AfterValidator(_path_or_hub_name)]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Listener = Annotated[Address, PlainValidator(_address)]
 Secret = Annotated[str, AfterValidator(_secret)]
@@ -126,7 +144,7 @@ class Config(Section):
     tokenizer: Source = Field(default_factory=lambda valid: valid.get("model", ""))
     aliases: OneOrMore[Text] = ()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Literal["none", "int8"] = "none"
+    quantization: Quantization = "none"
     trust_remote_code: bool = False
     cache_dir: AbsolutePath = Field(default_factory=default_cache_dir)
 

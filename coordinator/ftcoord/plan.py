@@ -1,10 +1,11 @@
 """`ftcoord plan`: the split that workers of given sizes, and equal speed, would get."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ftcluster.errors import UserError
 from ftcluster.sizes import format_bytes
-from ftcluster.spec import BLOCK_TOKENS, blocks_for
+from ftcluster.spec import BLOCK_TOKENS, ModelSpec, blocks_for
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.cluster.cluster import placer_for
 from ftcoord.config import Config
@@ -36,13 +37,21 @@ def describe_plan(config: Config, memories: Sequence[int]) -> str:
         sizes = map(format_bytes, (weights, needs, full, worker.capacity.memory_bytes))
         table.append([str(stage), worker.name, f"{role.layers[0]}-{role.layers[-1]}", *sizes])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    precision = spec.dtype if spec.quantization == "none" else spec.quantization
     return "\n".join(
         [
-            f"{config.name}: {placer.layers} layers, {precision}",
+            f"{config.name}: {placer.layers} layers, {_formats(spec)}",
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
             f"A stage needs its weights and the KV of one whole context, {context} tokens.",
             f"The KV cache holds {blocks * BLOCK_TOKENS} tokens in all.",
             *(f"{worker.name} is a spare." for worker in workers if worker not in layout),
         ]
     )
+
+
+def _formats(spec: ModelSpec) -> str:
+    """Those of the layers' matrices, with the one that takes the most memory first."""
+    sizes: Counter[str] = Counter()
+    for weight in spec.weights(ends=False).values():
+        if len(weight.shape) > 1:
+            sizes[weight.format.name] += weight.bytes_on(1)
+    return ", ".join(name for name, _ in sizes.most_common())

@@ -11,10 +11,12 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from ftcluster.formats.gguf import BLOCK_TYPES
 from ftcluster.spec import Activation
 from ftops import scenarios
 from ftops.ops import Ops
 from ftops.reference import ReferenceOps
+from ftops.samples import FORMATS
 from ftops.scenarios import Inputs
 
 _F32, _BF16, _F16 = _DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -141,6 +143,45 @@ for dtype in _DTYPES:
     _add(scenarios.attend, dtype, rows=[(600, 2)], sharpness=32.0)
     _add(scenarios.attend, dtype, rows=[(3, 2), (9, 0), (0, 1)])
     _add(scenarios.attend, dtype, rows=[])
+
+for name in (*FORMATS, "int4"):
+    # A row of GGUF is whole blocks. The others may end anywhere.
+    block = BLOCK_TYPES[name].scheme.block if name in BLOCK_TYPES else 1
+    short, long = (size + -size % block for size in (77, 1301))
+    if "ordered" not in name:
+        _add(scenarios.embed_quantised, small=True, format=name, tokens=3, rows=21, inputs=short)
+        _add(scenarios.embed_quantised, format=name, tokens=9, rows=131, inputs=long)
+    for dtype in _DTYPES:
+        quick = dtype == _BF16
+        for small, tokens, outputs, inputs in (
+            (quick, 1, 40, short),
+            (quick, 9, 17, short),
+            (False, 2, 67, long),
+            (False, 70, 35, short),
+        ):
+            _add(
+                scenarios.linear_quantised,
+                dtype,
+                small,
+                formats=name,
+                tokens=tokens,
+                outputs=outputs,
+                inputs=inputs,
+            )
+    size = {"formats": name, "outputs": 19, "inputs": 512}
+    _add(scenarios.linear_quantised, _F16, **size, tokens=0)
+    _add(scenarios.linear_quantised, _F16, **size, tokens=35, residual=True)
+    _add(scenarios.linear_quantised, _F32, **size, tokens=8, extreme=True)
+    size["formats"] = f"{name}+{name}"
+    _add(scenarios.linear_quantised, _BF16, **size, tokens=3, gated=True)
+for dtype in _DTYPES:
+    for tokens in (1, 20):
+        size = {"tokens": tokens, "outputs": 21, "inputs": 256}
+        quick = (dtype, tokens) == (_BF16, 1)
+        _add(scenarios.linear_quantised, dtype, quick, formats="Q4_K+Q4_K+Q6_K", **size)
+        _add(scenarios.linear_quantised, dtype, formats="Q8_0+float32+fp8", **size, residual=True)
+        _add(scenarios.linear_quantised, dtype, quick, formats="Q3_K+Q5_0", **size, gated=True)
+        _add(scenarios.linear_quantised, dtype, formats="float32+Q5_0", **size, gated=True)
 
 _add(scenarios.angles, small=True, tokens=9, streams=1, pairs=20, scale=1.0)
 _add(scenarios.angles, tokens=70, streams=2, pairs=32, scale=1.2)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ftcluster.errors import UserError
+from ftcluster.formats import INT4, Quantised
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
-from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation, Source
+from ftops.matrix import Dense, Matrix, Piece, Source, host_planes
+from ftops.ops import Draws, Norm, Ops, Paging, Rotation
 from ftops.tape import Tape
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")
+INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "portable")
 
 
 def supported_instruction_sets() -> list[str]:
@@ -32,6 +34,12 @@ def _choose(isa: str | None) -> str:
             f"{problem} {name!r} kernels: unset FT_KERNELS, or set it to {' or '.join(supported)}"
         )
     return name
+
+
+def _readable(weight: Tensor) -> Tensor:
+    """In one of the dtypes that the kernels read."""
+    is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
+    return (weight if is_narrow else weight.float()).contiguous()
 
 
 class CpuOps(Ops):
@@ -69,14 +77,27 @@ class CpuOps(Ops):
     def constant(self, values: Tensor) -> Tensor:
         return self._declared(super().constant(values))
 
-    def _pack(self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> Matrix:
-        weight = source.values
+    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece:
+        rows, inputs = source.shape
+        if isinstance(source, Dense):
+            data = self._kernels["pack"](_readable(source.values), gated, source.held_as)
+        else:
+            order = None if source.order is None else torch.from_numpy(source.order)
+            scheme, planes = source.scheme.model_dump(), host_planes(source)
+            data = self._kernels["pack_quantised"](scheme, *planes, order, inputs, gated)
+        packed = self._declared(torch.from_dlpack(data))
+        return Piece(packed, rows // 2 if gated else rows, gated, bias)
+
+    def round_to_int4(self, weight: Tensor) -> Quantised:
         rows, inputs = weight.shape
-        outputs = rows // 2 if gated else rows
-        if weight.dtype not in (torch.bfloat16, torch.float16):
-            weight = weight.float()
-        data = self._kernels["pack"](weight.contiguous(), gated, source.held_as)
-        return Matrix(self._declared(torch.from_dlpack(data)), outputs, inputs, dtype, gated, bias)
+        blocks, groups = math.ceil(inputs / INT4.block), math.ceil(inputs / INT4.group)
+        codes = torch.empty(rows, inputs, dtype=torch.uint8)
+        scales, minimums = torch.empty(2, rows, blocks, dtype=torch.bfloat16)
+        factors = torch.empty(rows, groups, dtype=torch.int8)
+        offsets = torch.empty(rows, groups, dtype=torch.uint8)
+        self._kernels["round_to_int4"](_readable(weight), codes, scales, minimums, factors, offsets)
+        planes = codes, scales.float(), minimums.float(), factors, offsets
+        return Quantised(INT4, inputs, *(plane.numpy() for plane in planes))
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
         # In small pages, so that the cache takes up only as much memory as has been used.
@@ -85,8 +106,9 @@ class CpuOps(Ops):
         return self._declared(torch.from_dlpack(memory)).view(dtype).view(shape)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        (piece,) = table.pieces
         out = self._empty(ids.shape[0], table.inputs)
-        self._kernels["embed"](table.data, ids, out)
+        self._kernels["embed"](piece.data, ids, out)
         return out
 
     def norm(
@@ -106,9 +128,14 @@ class CpuOps(Ops):
         residual_scale: float = 1.0,
     ) -> Tensor:
         out = self._empty(x.shape[0], matrix.outputs)
-        self._kernels["linear"](
-            x, matrix.data, matrix.bias, activation, residual, residual_scale, out
-        )
+        linear, pieces, up, first = self._kernels["linear"], matrix.pieces, None, 0
+        if matrix.gated and len(pieces) == 2:
+            up = self._empty(*out.shape)
+            linear(x, pieces[1].data, pieces[1].bias, None, None, None, 0.0, 0, up)
+            pieces = pieces[:1]
+        for piece in pieces:
+            linear(x, piece.data, piece.bias, activation, up, residual, residual_scale, first, out)
+            first += piece.outputs
         return out
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:

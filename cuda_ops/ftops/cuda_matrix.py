@@ -1,4 +1,4 @@
-"""How a weight matrix is stored on a GPU."""
+"""How a matrix of floats or of int8 is stored on a GPU."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ftops.ops import Matrix
+from ftops.matrix import Dense, Piece
 
 _CHUNK_VALUES = 1 << 24  # converted at a time, so that loading needs little more than the weights
 _NARROW = 1 / 40  # of the median channel's spread: about one step of int8
@@ -20,7 +20,7 @@ class Channels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CudaMatrix(Matrix):
+class DensePiece(Piece):
     """Row-major, padded with zeros so that the rows of both factors and of the product align.
 
     int8 has one scale for each row. That would wipe out an input channel whose weights hardly
@@ -32,17 +32,13 @@ class CudaMatrix(Matrix):
     channels: Channels | None = None
 
 
-def store(
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    gated: bool,
-    int8: bool,
-) -> CudaMatrix:
+def store_dense(
+    source: Dense, bias: Tensor | None, gated: bool, device: torch.device
+) -> DensePiece:
+    weight, int8 = source.values, source.held_as == torch.int8
     rows, inputs = weight.shape
     shape = (rows + -rows % 8, inputs + -inputs % 16)
-    data = torch.zeros(shape, dtype=torch.int8 if int8 else dtype, device=device)
+    data = torch.zeros(shape, dtype=source.held_as, device=device)
     scales = torch.zeros(len(data), device=device) if int8 else None
     channels = _measure(weight, device) if int8 and _has_narrow_channel(weight) else None
 
@@ -59,7 +55,7 @@ def store(
         data[run, :inputs] = values
 
     outputs = rows // 2 if gated else rows
-    return CudaMatrix(data, outputs, inputs, dtype, gated, bias, scales, channels)
+    return DensePiece(data, outputs, gated, bias, scales, channels)
 
 
 def _has_narrow_channel(weight: Tensor) -> bool:

@@ -7,35 +7,14 @@ T is the number of tokens in a step, R its rows, and S the positions that it sam
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ftcluster.formats import Quantised
 from ftcluster.spec import Activation
-
-
-class Dense(NamedTuple):
-    """Rows of a matrix on the host, [out, in] of any float dtype."""
-
-    values: Tensor
-    held_as: torch.dtype  # a float dtype, or int8
-
-
-Source = Dense
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A weight matrix and its bias, in the layout that the back end which packed them likes."""
-
-    data: Tensor
-    outputs: int  # columns of the result: half of the packed rows if gated
-    inputs: int
-    dtype: torch.dtype  # the model's, however data holds it
-    gated: bool = False
-    bias: Tensor | None = None
+from ftops.matrix import Matrix, Piece, Source, stacked
 
 
 class Norm(NamedTuple):
@@ -92,15 +71,24 @@ class Ops(ABC):
     ) -> Matrix:
         """Stack the sources' rows into one matrix on the device, for a model of `dtype`.
 
-        The first half of a gated matrix's rows are the gate's.
+        The first half of a gated matrix's rows are the gate's. It has one source or two.
         """
-        source = Dense(torch.cat([source.values for source in sources]), sources[0].held_as)
-        return self._pack(source, None if bias is None else self.constant(bias), dtype, gated)
+        joined = list(stacked(sources))
+        sizes = [source.shape[0] for source in joined]
+        biases = [None] * len(sizes) if bias is None else map(self.constant, bias.split(sizes))
+        pieces = tuple(
+            self._pack(source, own_bias, gated and len(joined) == 1)
+            for source, own_bias in zip(joined, biases, strict=True)
+        )
+        outputs = sum(sizes) // 2 if gated else sum(sizes)
+        return Matrix(pieces, outputs, sources[0].shape[1], dtype, gated)
 
     @abstractmethod
-    def _pack(
-        self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool
-    ) -> Matrix: ...
+    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece: ...
+
+    @abstractmethod
+    def round_to_int4(self, weight: Tensor) -> Quantised:
+        """A host matrix of any float dtype, in the scheme INT4."""
 
     @abstractmethod
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:

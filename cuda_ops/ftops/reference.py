@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ftcluster.formats import Quantised
 from ftcluster.spec import BLOCK_TOKENS, Activation
-from ftops.ops import Draws, Matrix, Norm, Ops, Paging, Rotation, Source
+from ftops.cpu import CpuOps
+from ftops.matrix import Matrix, Piece, Source
+from ftops.ops import Draws, Norm, Ops, Paging, Rotation
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -34,6 +39,34 @@ def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
+def dequantise(source: Quantised) -> Tensor:
+    """The float32 matrix that a Quantised stands for."""
+    scheme, codes = source.scheme, torch.from_numpy(source.codes)
+    if scheme.is_float:
+        values = codes.view(torch.float8_e4m3fn).float()
+    elif scheme.table:
+        values = torch.tensor(scheme.table)[codes.long()].float()
+    else:
+        values = codes.float() - scheme.zero
+
+    def spread(plane: NDArray[Any] | None, step: int) -> Tensor:
+        if plane is None:
+            return torch.ones(())
+        return torch.from_numpy(plane).repeat_interleave(step, 1)[:, : codes.shape[1]]
+
+    scales, minimums = spread(source.scales, scheme.block), spread(source.minimums, scheme.block)
+    factors, offsets = spread(source.factors, scheme.group), spread(source.offsets, scheme.group)
+    if scheme.nibbles:
+        factors, offsets = offsets & 15, offsets >> 4
+    weight = scales * factors * values
+    if scheme.minimums or scheme.offsets:
+        weight -= (minimums if scheme.minimums else scales) * offsets
+    if source.order is None:
+        return weight
+    order = torch.from_numpy(source.order)
+    return weight[:, order.argsort()[-source.inputs :]]  # the padding sorts first
+
+
 class ReferenceOps(Ops):
     name = "reference"
     device = torch.device("cpu")
@@ -41,17 +74,25 @@ class ReferenceOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def _pack(self, source: Source, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> Matrix:
-        """Never quantises: int8 kernels are judged by how close they come to the exact result."""
-        rows, inputs = source.values.shape
-        data = source.values.to(source.held_as if source.held_as.is_floating_point else dtype)
-        return Matrix(data, rows // 2 if gated else rows, inputs, dtype, gated, bias)
+    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece:
+        """Never rounds to int8: those kernels are judged against the exact result."""
+        if isinstance(source, Quantised):
+            data = dequantise(source)
+        else:
+            data = source.values.to(
+                source.held_as if source.held_as != torch.int8 else torch.float32
+            )
+        return Piece(data.float(), len(data) // 2 if gated else len(data), gated, bias)
+
+    def round_to_int4(self, weight: Tensor) -> Quantised:
+        """There is no one right result, so this takes that of the plainest kernel."""
+        return CpuOps(1, isa="portable").round_to_int4(weight)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(blocks, 2, kv_heads, BLOCK_TOKENS * head_size, dtype=dtype)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        return table.data[ids].float()
+        return table.pieces[0].data[ids]
 
     def norm(
         self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
@@ -71,7 +112,7 @@ class ReferenceOps(Ops):
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
     ) -> Tensor:
-        y = functional.linear(x.float(), matrix.data.float(), matrix.bias)
+        y = torch.cat([functional.linear(x.float(), p.data, p.bias) for p in matrix.pieces], 1)
         activated = _ACTIVATIONS[activation](y[:, : matrix.outputs])
         y = activated * y[:, matrix.outputs :] if matrix.gated else activated
         return (y if residual is None else y + residual_scale * residual).to(dtype)

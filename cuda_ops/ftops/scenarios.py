@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from ftcluster.spec import BLOCK_TOKENS, Activation, blocks_for
-from ftops.ops import Dense, Draws, Matrix, Norm, Ops, Paging, Rotation
+from ftops.matrix import Dense, Matrix, Source
+from ftops.ops import Draws, Norm, Ops, Paging, Rotation
+from ftops.reference import ReferenceOps
+from ftops.samples import FORMATS, random_quantised
 
 Scores = Literal["plain", "ties", "masked"]
 
@@ -128,6 +131,57 @@ def linear(
         return ops.linear(x, matrix, given.working, activation)
     residual = given.floats(tokens, outputs)
     return ops.linear(x, matrix, torch.float32, activation, residual, residual_scale)
+
+
+def _source(given: Inputs, format: str, rows: int, inputs: int, extreme: bool = False) -> Source:
+    """`format` is a key of FORMATS, int4, or a float dtype."""
+    if format in FORMATS:
+        return random_quantised(format, rows, inputs, extreme)
+    weight = given.host(rows, inputs) / inputs**0.5
+    return (
+        ReferenceOps().round_to_int4(weight)
+        if format == "int4"
+        else Dense(weight, getattr(torch, format))
+    )
+
+
+def embed_quantised(given: Inputs, format: str, tokens: int, rows: int, inputs: int) -> Tensor:
+    table = given.ops.pack([_source(given, format, rows, inputs)], None, given.dtype)
+    return given.ops.embed(table, given.integers(rows, tokens))
+
+
+def linear_quantised(
+    given: Inputs,
+    formats: str,
+    tokens: int,
+    outputs: int,
+    inputs: int,
+    gated: bool = False,
+    residual: bool = False,
+    extreme: bool = False,
+) -> Tensor:
+    """Stacks `outputs` rows of each of the formats, which a + joins.
+
+    x is integers times a power of two, with a 127 in every 16, so rounding it to int8 is exact.
+    If `extreme`, it is ±127 throughout, which makes every sum as large as it can be.
+    """
+    sources = [_source(given, name, outputs, inputs, extreme) for name in formats.split("+")]
+    bias = given.host(len(sources) * outputs)
+    matrix = given.ops.pack(sources, bias, given.dtype, gated=gated)
+    integers = (40 * given.host(tokens, inputs)).round().clamp(-127, 127)
+    integers[:, ::16] = 127
+    if extreme or "ordered" in formats:
+        integers = 127 * (integers[:, 1:2] if extreme else integers).add(0.5).sign().expand_as(
+            integers
+        )
+    x = (integers / 2 ** (6 + torch.arange(tokens)[:, None] % 3)).to(
+        given.ops.device, given.working
+    )
+    if residual:
+        return given.ops.linear(
+            x, matrix, torch.float32, None, given.floats(tokens, matrix.outputs), 1.5
+        )
+    return given.ops.linear(x, matrix, given.working, "silu" if gated else None)
 
 
 def angles(given: Inputs, tokens: int, streams: int, pairs: int, scale: float) -> Tensor:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ftops.ops import Dense, Matrix, Ops
+from ftops.matrix import Dense, Matrix
+from ftops.ops import Ops
 
 _INPUTS = 2048
 _PROMPT_TOKENS = 96

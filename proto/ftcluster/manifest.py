@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ from ftcluster.records import DTYPE_BYTES, Dtype, Frozen
 from ftcluster.shards import Shard
 
 Bits = NDArray[np.unsignedinteger]  # a tensor's values as bit patterns: numpy has no bfloat16
+
+StoredDtype = Dtype | Literal["uint8", "int32"]
+ITEM_BYTES: dict[str, int] = {"uint8": 1, "int32": 4, **DTYPE_BYTES}  # type: ignore[dict-item]
 
 
 class File(NamedTuple):
@@ -87,7 +90,7 @@ class View(NamedTuple):
 class Stored(Frozen):
     """A vector or a matrix: its views, joined along `axis`."""
 
-    dtype: Dtype
+    dtype: StoredDtype
     views: tuple[View, ...]
     axis: int = 0
 
@@ -105,7 +108,7 @@ class Stored(Frozen):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
     @property
     def is_column_major(self) -> bool:
@@ -115,6 +118,12 @@ class Stored(Frozen):
     def transpose(self) -> Stored:
         views = tuple(v._replace(shape=v.shape[::-1], strides=v.strides[::-1]) for v in self.views)
         return Stored(dtype=self.dtype, views=views, axis=len(self.shape) - 1 - self.axis)
+
+    def as_row(self) -> Stored:
+        """A vector as a matrix of one row."""
+        (view,) = self.views
+        shape, strides = (1, *view.shape), (view.shape[0] * view.strides[0], *view.strides)
+        return self.replace(views=(view._replace(shape=shape, strides=strides),))
 
     def in_file_order(self) -> Stored:
         """Itself or its transpose, whichever has the rows that the file holds in one piece."""
@@ -137,7 +146,7 @@ class Stored(Frozen):
         return (self.narrow(0, start, start + step) for start in range(0, rows, step))
 
     def read(self, files: Sequence[File]) -> Bits:
-        item_bytes = DTYPE_BYTES[self.dtype]
+        item_bytes = ITEM_BYTES[self.dtype]
         result: Bits = np.empty(self.shape, f"u{item_bytes}")
         ends = np.cumsum([view.shape[self.axis] for view in self.views[:-1]], dtype=int)
         for view, target in zip(self.views, np.split(result, ends, self.axis), strict=True):

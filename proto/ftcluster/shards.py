@@ -54,10 +54,21 @@ def check_ranks(spec: ModelSpec, ranks: int) -> None:
     divided: dict[str, int] = {}
     for layer in spec.layers:
         divided |= layer.mixer.divided | layer.mlp.divided
-    if misfits := [name for name, size in divided.items() if size % ranks]:
+    for weight in spec.weights(ends=False).values():
+        divided |= _uncuttable(weight)
+    if misfit := next((name for name, size in divided.items() if size % ranks), None):
         common = math.gcd(*divided.values())
         sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
         raise UserError(
-            f"tensor_parallel: {ranks} does not divide the model's {' or '.join(misfits[:3])}; "
-            f"sizes that do: {sizes}"
+            f"tensor_parallel: {ranks} does not divide the model's {misfit}; sizes that do: {sizes}"
         )
+
+
+def _uncuttable(weight: Weight) -> dict[str, int]:
+    """How many of its format's blocks a weight has along its split, by how a message names them."""
+    if (axis := weight.split.axis) is None:
+        return {}
+    size, planes = weight.shape[axis], weight.format.planes(weight.shape).values()
+    step = math.lcm(*(plane.steps[axis] or 1 for plane in planes))
+    name = f"{size} {weight.split.value} of {weight.name} in {weight.format.name} blocks of {step}"
+    return {name: 1 if size % step else size // step} if step > 1 else {}

@@ -41,7 +41,7 @@ class MockHub(ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
         }
         self.commits, self.branches = {}, {}
-        self.requests, self.downloads = [], []
+        self.requests, self.downloads = [], []  # a look at a file's start is no download
         self.token = None  # if set, the model is gated
         self.outage = None  # a status for every request, or 0 to hang up
         self.stalling = False  # weights stop half way, until their event in `stalled` is set
@@ -105,7 +105,7 @@ def succeeded(process):
 
 
 def _is_weights(name):
-    return name.endswith((".safetensors", ".bin", ".h5", ".onnx"))
+    return name.endswith((".safetensors", ".bin", ".h5", ".onnx", ".gguf"))
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -138,9 +138,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(401, "GatedRepo")
         if (data := hub.commits[commit].get(name)) is None:
             return self._refuse(404, "EntryNotFound")
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            start = data[: int(wanted[1]) + 1]
+            headers["Content-Range"] = f"bytes 0-{len(start) - 1}/{len(data)}"
+            return self._send(start, 206, headers)
         if self.command == "GET":
             hub.downloads.append(name)
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         return self._send(data, headers=headers, may_stall=_is_weights(name))
 
     def _refuse(self, status, code):

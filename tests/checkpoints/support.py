@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from safetensors.torch import load, save_file
 
 from ftcluster.errors import UserError
-from tests.support.checkpoints import open_model, tiny_checkpoint
+from ftops.reference import ReferenceOps
+from tests.support.checkpoints import LocalModel, open_model, reference_scores, tiny_checkpoint
 
 DATA = Path(__file__).parent / "data"
 PROMPT = [(37 * n * n + 11 * n) % 500 for n in range(50)]  # longer than a window or a KV block
@@ -90,6 +92,21 @@ def assert_close(found, expected, tolerance=2e-4):
     """Compare two outputs, each of tokens and their log-probabilities."""
     assert found[0] == expected[0]
     assert found[1] == pytest.approx(expected[1], abs=tolerance)
+
+
+def assert_serves_as(model, reference, ops):
+    """A quantised model says what transformers says with the quantiser's dequantised values.
+
+    That is exact on the reference ops. The kernels round their inputs to int8, by 0.7% in each
+    product, which these random models amplify to about 5%. One misread matrix gives over 50%.
+    """
+    expected = np.array(reference_scores(reference, PROMPT))
+    exact = LocalModel(model, ReferenceOps(), dtype="float32").scores(PROMPT)
+    assert exact == pytest.approx(expected, abs=1e-3)
+    whole, split = (LocalModel(model, ops, stages=stages, dtype="float32") for stages in (1, 3))
+    scores = whole.scores(PROMPT)
+    assert np.std(scores - expected) < 0.12 * np.std(expected)
+    assert split.scores(PROMPT) == scores
 
 
 def refusal(model, **settings):

@@ -95,7 +95,7 @@ def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
         ("llama", {"model_type": "mamba"}, 'model_type to "mamba": the supported values are bloom'),
         ("llama", {"model_type": None}, "lacks the setting model_type"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, 'quant_method to "hqq'),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "quick_gelu"}, "hidden_act"),
         ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),

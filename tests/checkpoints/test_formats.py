@@ -183,7 +183,7 @@ def test_a_pickle_runs_no_code(gpt2, tmp_path, kind):
         ("config.json", "README.md", "has no config.json or config.ini"),
         ("config.json", "adapter_config.json", "it is an adapter"),
         ("config.json", "config.json", "config.json is not valid JSON"),
-        ("model.safetensors", "model.gguf", "GGUF is not supported"),
+        ("model.safetensors", "model.gguf", "model.gguf is truncated or damaged"),
         ("model.safetensors", "tf_model.h5", "has no model.safetensors or pytorch_model.bin"),
     ],
 )

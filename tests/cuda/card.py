@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ftops.cuda
 import ftops.cuda_device
 import ftops.cuda_matrix
+import ftops.cuda_quantised
 import ftworker.device
 
 
@@ -55,7 +56,13 @@ class Card:
             zeros=lambda *shape, **options: self._allocated(torch.zeros(*shape, **options)),
             mm=lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype),
         )
-        for module in (ftops.cuda, ftops.cuda_device, ftops.cuda_matrix, ftworker.device):
+        for module in (
+            ftops.cuda,
+            ftops.cuda_device,
+            ftops.cuda_matrix,
+            ftops.cuda_quantised,
+            ftworker.device,
+        ):
             monkeypatch.setattr(module, "torch", replaced)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
         if self._module:

@@ -4,7 +4,8 @@ import pytest
 
 from ftops.cuda import CudaOps
 from tests.checkpoints.support import DATA, PROMPT, assert_close, expected_cases, tiny_variant
-from tests.support.checkpoints import TINY_CONFIGS, LocalModel, reference_greedy
+from tests.support.checkpoints import TINY_CONFIGS, LocalModel, reference_greedy, reference_scores
+from tests.support.gguf_files import EVERY_TYPE, wide_checkpoint, write_gguf
 
 pytestmark = pytest.mark.slow
 
@@ -20,3 +21,11 @@ def test_chatglm_matches_its_original_code(card, name):
     model = LocalModel(DATA / name, CudaOps(0), max_context=32, dtype="float32")
     prompt, (tokens, logprobs) = expected_cases(name)[1]
     assert_close(model.greedy(prompt, 3), (tokens[:3], logprobs[:3]))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.1)])
+def test_a_gguf_file_of_every_type_matches_transformers(card, tmp_path, dtype, tolerance):
+    folder = wide_checkpoint("llama", tmp_path / "reference", layers=2)
+    path = write_gguf(folder, tmp_path / "model.gguf", EVERY_TYPE)
+    scores = LocalModel(path, CudaOps(0), max_context=8, dtype=dtype).scores(PROMPT[:8])
+    assert scores == pytest.approx(reference_scores(folder, PROMPT[:8]), abs=tolerance)

@@ -36,7 +36,7 @@ def test_every_case_passes_under_the_sanitizers_in_shuffled_order(sanitized_libr
 # The op, the file to compile, the file to change, the change, and what must be reported.
 FAULTS = {
     "no barrier before a read": (
-        "linear", "linear.cu", "linear.cu", "__syncthreads();", "", "values differ",
+        "linear", "linear.cu", "few_rows.cuh", "__syncthreads();", "", "values differ",
     ),
     "no barrier before an overwrite": (
         "attend", "attention.cu", "flash_attention.cuh",

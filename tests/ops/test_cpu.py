@@ -13,6 +13,8 @@ from ftcluster.errors import UserError
 from ftops.cases import CASES
 from ftops.check import check
 from ftops.cpu import INSTRUCTION_SETS, CpuOps, supported_instruction_sets
+from ftops.reference import dequantise
+from ftops.samples import FORMATS, random_quantised
 from ftops.scenarios import Inputs, Sequences
 from ftops.tape import UnknownTensor
 from tests.support.cluster import wait_for
@@ -65,6 +67,23 @@ def test_a_few_rows_times_many_panels_are_the_same_as_in_a_large_batch(ops, thre
         assert torch.equal(few, whole[:rows])
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_of_quantised_linear_is_the_same_in_any_batch_and_near_the_exact_one(ops, format):
+    given, source = Inputs(ops, torch.bfloat16), random_quantised(format, 2 * 83, 768)
+    gated, plain = (ops.pack([source], None, torch.bfloat16, gated=each) for each in (True, False))
+    x = given.floats(101, 768) * torch.logspace(-2, 2, 101)[:, None]
+    whole = ops.linear(x, gated, torch.float32, "silu")
+    for size in (1, 2, 3, 5, 7, 50):
+        parts = [ops.linear(rows, gated, torch.float32, "silu") for rows in x.split(size)]
+        assert torch.equal(torch.cat(parts), whole)
+
+    exact = x @ dequantise(source).T
+    errors = (ops.linear(x, plain, torch.float32) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.mean() < 0.008  # rounding 256 normal values to int8 errs by 0.7%
+    x[1, 700] = torch.nan
+    assert ops.linear(x[:3], plain, torch.float32).isnan().sum(1).tolist() == [0, 2 * 83, 0]
+
+
 @pytest.mark.parametrize("window", [0, 100])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_is_the_same_for_a_prompt_its_chunks_and_single_tokens(ops, dtype, window):
@@ -95,7 +114,7 @@ def test_int8_bears_the_outlier_channels_of_real_models(ops):
     matrix = given.pack(weight, int8=True)
     error = ops.linear(x, matrix, torch.float32) - exact
     assert error.std() < 0.02 * exact.std(1).mean()
-    assert matrix.data.nbytes < 0.53 * 2 * weight.numel()
+    assert matrix.pieces[0].data.nbytes < 0.53 * 2 * weight.numel()
 
 
 def awkward_weights(given, kind):
@@ -128,7 +147,7 @@ def test_bfloat16_weights_take_twelve_bits_with_avx512_and_never_much_over_sixte
     scattered = weight * 2.0 ** (given.integers(200, 512, 1024) - 100)
 
     def bits(weight):
-        return 8 * given.pack(weight).data.nbytes / weight.numel()
+        return 8 * given.pack(weight).pieces[0].data.nbytes / weight.numel()
 
     assert bits(weight) < (12.15 if ops.name == "avx512" else 16.01)
     assert bits(scattered) < 16.02
@@ -137,7 +156,8 @@ def test_bfloat16_weights_take_twelve_bits_with_avx512_and_never_much_over_sixte
 def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
     given = Inputs(ops, torch.float32)
     matrix = given.pack(given.host(10, 8))
-    copied = replace(matrix, data=matrix.data.clone())
+    (piece,) = matrix.pieces
+    copied = replace(matrix, pieces=(replace(piece, data=piece.data.clone()),))
     sequences = Sequences(given, [3], kv_heads=1, head_size=8)
     cache, paging, query = sequences.cache, sequences.paging([(0, 3)]), given.floats(3, 1, 8)
 

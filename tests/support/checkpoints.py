@@ -131,6 +131,13 @@ def reference_greedy(model, prompt_ids, n):
     return ids, logprobs
 
 
+@torch.no_grad()
+def reference_scores(model, ids):
+    """transformers' log-probability for each of the ids but the first, in float32."""
+    logits = _reference_model(str(model))(torch.tensor([ids])).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, torch.tensor(ids[1:])[:, None]).flatten().tolist()
+
+
 def open_model(model, **settings):
     """The Checkpoint of a name or a folder, under any further keys of cluster.yaml."""
     return open_checkpoint(Config(model=str(model), **settings), lambda _: None)
@@ -160,19 +167,28 @@ class LocalModel:
             for decoder in self.decoders
         ]
 
+    def scores(self, ids):
+        """The log-probability of each of the ids but the first."""
+        tokens, blocks = array("i", ids), array("i", range(self.blocks))
+        row = Row(0, 0, tokens[:-1], blocks, samples=len(ids) - 1)
+        return [sample.logprob for sample in self._step(row, tokens, len(ids))]
+
     def greedy(self, prompt_ids, n):
         """The next n tokens and their log-probabilities, past any end id."""
         tokens, logprobs, computed = array("i", prompt_ids), [], 0
         blocks, marks = array("i", range(self.blocks)), self.spec.prefix_marks
         span = marks.span_of(tokens) if marks else ()
         for _ in range(n):
-            rows = [Row(0, computed, tokens[computed:], blocks, 1, *span)]
-            history = History(SequenceStart(0, tokens[:], len(prompt_ids), Sampling()))
-            activations = None
-            for runner in self.runners[:-1]:
-                activations = runner.forward(rows, activations)
-            [sample] = self.runners[-1].sample(rows, activations, {0: history})
+            row = Row(0, computed, tokens[computed:], blocks, 1, *span)
+            [sample] = self._step(row, tokens, len(prompt_ids))
             computed = len(tokens)
             tokens.append(sample.token)
             logprobs.append(sample.logprob)
         return tokens[len(prompt_ids) :].tolist(), logprobs
+
+    def _step(self, row, tokens, prompt_length):
+        history = History(SequenceStart(0, tokens[:], prompt_length, Sampling()))
+        activations = None
+        for runner in self.runners[:-1]:
+            activations = runner.forward([row], activations)
+        return self.runners[-1].sample([row], activations, {0: history})

@@ -11,15 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ftcluster.errors import UserError
-from ftcluster.formats import Shape
+from ftcluster.formats import Format, Shape
 from ftcluster.manifest import Stored
 from ftcluster.spec import ModelSpec, Weight
 from ftcoord.checkpoints.contents import Contents
+from ftcoord.checkpoints.modules import Finder, Found
+from ftcoord.checkpoints.quantisers import Quantiser
 
 log = logging.getLogger(__name__)
 
-# What older code saved and never read: constants, and ChatGLM-6B's copy of its embedding.
-_SURPLUS = re.compile(r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|^lm_head\.weight$")
+_SURPLUS = re.compile(
+    # What older code saved and never read: constants, and ChatGLM-6B's copy of its embedding.
+    r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|^lm_head\.weight$"
+    # What quantisers save for rounding the activations and the cache, and for themselves.
+    r"|\.(input|output|activation|k|v|kv)_(scale|scale_ub|zero_point)$|\.weight_shape$"
+)
 _COMPARED_BYTES = 4 << 20
 
 
@@ -33,9 +39,9 @@ class Source(NamedTuple):
 
     @property
     def shape(self) -> Shape:
+        """As [outputs, inputs], however it is stored."""
         rows = self.skipped_rows + sum(target.shape[0] for target in self.targets)
-        shape = (rows, *self.targets[0].shape[1:])
-        return shape[::-1] if self.transposed else shape
+        return rows, *self.targets[0].shape[1:]
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,14 @@ class Architecture:
     qkv_groups: int = 1  # a fused QKV repeats query, key, value this many times
     skipped_positions: int = 0  # unused leading rows of the position table
 
-    def promised_spec(self) -> ModelSpec:
+    def promised_spec(self, quantiser: Quantiser | None) -> ModelSpec:
         """The spec, as far as the config alone tells."""
-        return self._with_tie(self.tied or "head" not in self.parts)
+        formats: dict[str, Format] = {}
+        for source in self.sources() if quantiser and quantiser.formats else ():
+            module = self.prefix + source.name.removesuffix(".weight")
+            if quantiser and source.targets[0].fewest_bits == 4 and not quantiser.skips(module):
+                formats |= {target.name: quantiser.formats[0] for target in source.targets}
+        return self._spec_with(formats, tied=self.tied or "head" not in self.parts)
 
     def sources(self) -> Iterator[Source]:
         weights = self.spec.weights()
@@ -69,38 +80,33 @@ class Architecture:
             if f"{parts[0]}.bias" in weights:
                 yield Source(f"{module}.bias", [weights[f"{part}.bias"] for part in parts])
 
-    def locate(self, contents: Contents, model: str) -> tuple[ModelSpec, dict[str, Stored]]:
+    def locate(
+        self, contents: Contents, model: str, quantiser: Quantiser | None = None
+    ) -> tuple[ModelSpec, dict[str, Stored]]:
         """Find every canonical tensor in a checkpoint, and check its shape."""
-        names = self._stored_names(contents)
+        finder = Finder(contents, self._stored_names(contents), model, quantiser)
+        formats: dict[str, Format] = {}
         tensors: dict[str, Stored] = {}
         for source in self.sources():
-            if (name := names.pop(source.name, None)) is None:
-                raise UserError(
-                    f"{model} lacks the tensor {source.name}, which its config calls for; "
-                    "check that the weights are complete and belong to this config"
-                )
-            if (stored := contents.tensor(name)).shape != source.shape:
-                raise UserError(
-                    f"{model} stores {name} with the shape {list(stored.shape)}, but its config "
-                    f"calls for {list(source.shape)}; check that the weights belong to this config"
-                )
-            tensors |= self._split(stored, source)
-        if unused := [name for name in names.values() if not _SURPLUS.search(name)]:
+            found = finder.find(source.name, source.shape, transposed=source.transposed)
+            tensors |= self._split(found, source, model)
+            if found.format:
+                formats |= {target.name: found.format for target in source.targets}
+        if unused := [name for name in finder.unused.values() if not _SURPLUS.search(name)]:
             log.warning("the config has no use for %d tensors, such as %r", len(unused), unused[0])
 
-        spec = self.promised_spec()
-        if spec.head.tied and "head.weight" in tensors:
-            # As in transformers, a stored head that differs overrules the config.
-            if _equal(tensors["head.weight"], tensors["embedding.weight"], contents):
+        # As in transformers, a stored head that differs from the embedding overrules the config.
+        tied = "head" not in self.parts
+        if self.tied and not (tied or self.spec.head.bias or "head.weight" in formats):
+            tied = _equal(tensors["head.weight"], tensors["embedding.weight"], contents)
+            if tied:
                 del tensors["head.weight"]
-            else:
-                spec = self._with_tie(False)
-        return spec, tensors
+        return self._spec_with(formats, tied=tied), tensors
 
-    def _with_tie(self, tied: bool) -> ModelSpec:
+    def _spec_with(self, formats: dict[str, Format], *, tied: bool) -> ModelSpec:
         """A head with a bias is a matrix of its own, even where its values are the embedding's."""
-        head = self.spec.head
-        return self.spec.replace(head=head.replace(tied=tied and not head.bias))
+        head = self.spec.head.replace(tied=tied and not self.spec.head.bias)
+        return self.spec.replace(head=head, formats=formats)
 
     def _stored_names(self, contents: Contents) -> dict[str, str]:
         """The checkpoint's names, by how `parts` spells them."""
@@ -114,21 +120,35 @@ class Architecture:
                     names.setdefault(table, names[other])
         return names
 
-    def _split(self, stored: Stored, source: Source) -> dict[str, Stored]:
-        stored = stored.transpose() if source.transposed else stored
-        stored = stored.narrow(0, source.skipped_rows, stored.shape[0])
-        if len(source.targets) == 1:
-            return {source.targets[0].name: stored}
+    def _split(self, found: Found, source: Source, model: str) -> dict[str, Stored]:
+        """Give each target its rows of each plane."""
         is_qkv = len(source.targets) == 3
         groups = self.qkv_groups if is_qkv else 1
-        pieces: dict[str, list[Stored]] = {target.name: [] for target in source.targets}
-        row = 0
-        for _ in range(groups):
+        runs: dict[str, list[range]] = {target.name: [] for target in source.targets}
+        row = source.skipped_rows
+        for target in source.targets * groups:
+            runs[target.name].append(range(row, row + target.shape[0] // groups))
+            row = runs[target.name][-1].stop
+
+        tensors = {}
+        for kind, stored in found.planes.items():
+            step = found.format.planes(source.shape)[kind].steps[0] if found.format else 1
             for target in source.targets:
-                end = row + target.shape[0] // groups
-                pieces[target.name].append(stored.narrow(0, row, end))
-                row = end
-        return {name: Stored.join(rows, axis=0) for name, rows in pieces.items()}
+                if step and any(run.start % step for run in runs[target.name]):
+                    raise UserError(
+                        f"{model} fuses matrices in {source.name} at rows that are no multiple of "
+                        f"{step}, so its {kind} cannot be divided; quantise it by channel"
+                    )
+                pieces = [stored]
+                if step:
+                    pieces = [
+                        stored.narrow(0, run.start // step, -(-run.stop // step))
+                        for run in runs[target.name]
+                    ]
+                tensors[target.plane_name(kind)] = (
+                    pieces[0] if len(pieces) == 1 else Stored.join(pieces, axis=0)
+                )
+        return tensors
 
 
 def each_layer(spec: ModelSpec, scope: str, parts: Mapping[str, str]) -> dict[str, str]:

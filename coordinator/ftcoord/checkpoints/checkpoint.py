@@ -1,28 +1,29 @@
 """Opens a checkpoint. Whatever is cheap to check comes before the weights are fetched."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftcluster.errors import UserError
-from ftcluster.manifest import Manifest, Stored
-from ftcluster.records import Dtype
+from ftcluster.formats import Floats
+from ftcluster.manifest import Manifest
+from ftcluster.shards import Role, check_ranks, shards_of
 from ftcluster.spec import ModelSpec
-from ftcoord.checkpoints import fastertransformer
-from ftcoord.checkpoints.architecture import Architecture
-from ftcoord.checkpoints.contents import Contents, read_contents
-from ftcoord.checkpoints.families import architecture_of
-from ftcoord.checkpoints.families.common import declared_dtype
+from ftcoord.checkpoints.folders import FolderReader
 from ftcoord.checkpoints.generation import sampling_defaults
+from ftcoord.checkpoints.gguf import GgufReader, holds_gguf
 from ftcoord.checkpoints.hub import open_repository
+from ftcoord.checkpoints.reader import Located, Reader
 from ftcoord.checkpoints.repository import Report, Repository, digest
-from ftcoord.checkpoints.settings import Settings
 from ftcoord.checkpoints.tokenizers import Tokenizer, load_tokenizer
 from ftcoord.config import Config
 
 log = logging.getLogger(__name__)
+
+_NOTABLE_GROWTH = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,74 +39,88 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
     """Fetch what is missing and check it. `report` hears what is going on. Fails with UserError."""
     with _explained():
         repository = open_repository(config.model, config.revision, report)
-        settings, architecture = _read_config(repository)
-        generation = repository.settings("generation_config.json")
+        reader = _reader(repository)
+        _resolved(reader.describe(), config)
+        generation = reader.generation()
         defaults = sampling_defaults(generation)
         report("loading the tokenizer")
-        tokenizer = _tokenizer(config, repository, report)
-        if fastertransformer.wrote(repository):
-            contents = fastertransformer.read_contents(repository, architecture)
-        else:
-            contents = read_contents(repository)
+        tokenizer = _tokenizer(config, reader, report)
         report(f"checking the tensors of {repository}")
-        spec, tensors = architecture.locate(contents, repository.name)
-        manifest = _manifest(repository, contents, tensors)
+        located = reader.fetch()
+        spec, manifest = _resolved(located.spec, config), _manifest(repository, located)
         repository.keep()
 
-    stored = declared_dtype(settings) or manifest.tensors["layers.0.query.weight"].dtype
-    spec = _resolved(spec, config, stored)
-    ends = {*settings.ids("eos_token_id"), *generation.ids("eos_token_id")}
-    ends |= tokenizer.end_ids if tokenizer else set()
+    _warn_of_growth(spec, manifest, config.tensor_parallel)
+    ends = {*generation.ids("eos_token_id"), *(tokenizer.end_ids if tokenizer else ())}
     end_ids = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     return Checkpoint(spec, manifest, tokenizer, end_ids, defaults)
 
 
 def describe_checkpoint(config: Config) -> ModelSpec:
-    """The spec, from the config alone."""
+    """The spec, without fetching the weights."""
     with _explained():
-        _, architecture = _read_config(
-            open_repository(config.model, config.revision, lambda _: None)
-        )
-    return _resolved(architecture.promised_spec(), config, architecture.spec.dtype)
+        repository = open_repository(config.model, config.revision, lambda _: None)
+        return _resolved(_reader(repository).describe(), config)
 
 
-def _read_config(repository: Repository) -> tuple[Settings, Architecture]:
-    if fastertransformer.wrote(repository):
-        settings = fastertransformer.read_config(repository)
-        return settings, fastertransformer.architecture_of(settings, repository)
-    if "config.json" in repository.names:
-        settings = repository.settings("config.json")
-        return settings, architecture_of(settings)
-    cure = "name the folder that holds it"
-    if "adapter_config.json" in repository.names:
-        cure = "it is an adapter, so merge it into its base model first"
-    elif folders := sorted(name for name in repository.names if name.endswith("-gpu")):
-        cure = f"name its folder {folders[0]}"
-    raise UserError(f"{repository} has no config.json or config.ini; {cure}")
+def _reader(repository: Repository) -> Reader:
+    return GgufReader(repository) if holds_gguf(repository) else FolderReader(repository)
 
 
-def _tokenizer(config: Config, model: Repository, report: Report) -> Tokenizer | None:
+def _tokenizer(config: Config, model: Reader, report: Report) -> Tokenizer | None:
+    trusted = config.trust_remote_code
     if config.tokenizer == config.model:
-        if not (tokenizer := load_tokenizer(model, config.trust_remote_code)):
-            log.info("%s has no tokenizer, so it serves token ids only; see `tokenizer`", model)
+        if not (tokenizer := model.tokenizer(trusted)):
+            log.info(
+                "%s has no tokenizer, so it serves token ids only; see `tokenizer`", config.name
+            )
         return tokenizer
     repository = open_repository(config.tokenizer, "main", report)
-    if tokenizer := load_tokenizer(repository, config.trust_remote_code):
-        repository.keep()
-        return tokenizer
-    raise UserError(f"{repository} holds no tokenizer; correct `tokenizer`, or leave it out")
+    tokenizer = None if repository.choice else load_tokenizer(repository, trusted)
+    if tokenizer is None and holds_gguf(repository):
+        tokenizer = GgufReader(repository).tokenizer(trusted)
+    if tokenizer is None:
+        raise UserError(f"{repository} holds no tokenizer; correct `tokenizer`, or leave it out")
+    repository.keep()
+    return tokenizer
 
 
-def _manifest(repository: Repository, contents: Contents, tensors: dict[str, Stored]) -> Manifest:
+def _manifest(repository: Repository, located: Located) -> Manifest:
     # The layout counts too: a changed config can cut the same files into other tensors.
-    layout = Manifest(id="", files=(), tensors=tensors).model_dump_json()
-    version = repository.version([Path(file.path) for file in contents.files])
-    return Manifest(id=digest(version + layout), files=tuple(contents.files), tensors=tensors)
+    layout = Manifest(id="", files=(), tensors=located.tensors).model_dump_json()
+    version = repository.version([Path(file.path) for file in located.files])
+    return Manifest(
+        id=digest(version + layout), files=tuple(located.files), tensors=located.tensors
+    )
 
 
-def _resolved(spec: ModelSpec, config: Config, stored: Dtype) -> ModelSpec:
-    dtype = stored if config.dtype == "auto" else config.dtype
+def _resolved(spec: ModelSpec, config: Config) -> ModelSpec:
+    """The spec under cluster.yaml's settings, unless they do not suit it."""
+    quantised = [each for each in spec.formats.values() if not isinstance(each, Floats)]
+    if quantised and config.quantization != "none":
+        raise UserError(
+            f"{config.name} is already quantised ({quantised[0].name}), and rounding it again "
+            "would only add errors; remove `quantization`"
+        )
+    check_ranks(spec, config.tensor_parallel)
+    dtype = spec.dtype if config.dtype == "auto" else config.dtype
     return spec.replace(dtype=dtype, quantization=config.quantization)
+
+
+def _warn_of_growth(spec: ModelSpec, manifest: Manifest, ranks: int) -> None:
+    """Quantised weights take about their stored size, but for a few odd shapes and splits."""
+    role, growth = Role(range(len(spec.layers)), 0, ranks), {}
+    for weight in spec.weights().values():
+        if not isinstance(weight.format, Floats):
+            shards = shards_of(weight, role).values()
+            stored = sum(manifest.locate(shard).nbytes for shard in shards)
+            growth[weight.name] = weight.bytes_on(ranks) / stored - 1
+    if grown := [name for name, share in growth.items() if share > _NOTABLE_GROWTH]:
+        worst = max(grown, key=growth.__getitem__)
+        log.warning(
+            "%d weights take more in memory than in the checkpoint: %s takes %d%% more",
+            *(len(grown), worst, math.ceil(100 * growth[worst])),
+        )
 
 
 @contextmanager

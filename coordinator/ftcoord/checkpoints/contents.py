@@ -1,26 +1,29 @@
 """Finds the tensors in weight files, without reading their values."""
 
 import json
-from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
 
 from ftcluster.errors import UserError
-from ftcluster.manifest import File, Stored, View
-from ftcluster.records import DTYPE_BYTES, Dtype
+from ftcluster.formats import Format
+from ftcluster.manifest import ITEM_BYTES, File, Stored, StoredDtype, View
 from ftcoord.checkpoints.pickles import read_pickled
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
 
 # In order of preference. Each may instead be in shards, which NAME.index.json lists.
 _FORMATS = ("model.safetensors", "pytorch_model.bin")
-_DTYPES: dict[str, Dtype] = {
+_DTYPES: dict[str, StoredDtype] = {
     "F32": "float32",
     "F16": "float16",
     "BF16": "bfloat16",
     "Float": "float32",
     "Half": "float16",
     "BFloat16": "bfloat16",
+    # Only quantised checkpoints have these.
+    "I32": "int32",
+    "I8": "uint8",
+    "F8_E4M3": "uint8",
 }
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -32,15 +35,11 @@ class Contents:
         self._immutable = repository.immutable
         self.files: list[File] = []
         self.tensors: dict[str, Stored] = {}
-        self.unreadable: dict[str, str] = {}  # why; it matters only if the model needs them
+        self.kinds: dict[str, str] = {}  # each tensor's type, as its file names it
+        self.formats: dict[str, Format] = {}  # where the file itself names them
 
     def names(self) -> list[str]:
-        return [*self.tensors, *self.unreadable]
-
-    def tensor(self, name: str) -> Stored:
-        if name in self.unreadable:
-            raise UserError(self.unreadable[name])
-        return self.tensors[name]
+        return list(self.kinds | self.tensors)
 
     def add_file(self, path: Path) -> int:
         """Register a file, and return its number."""
@@ -61,7 +60,7 @@ def read_contents(repository: Repository) -> Contents:
         try:
             with path.open("rb") as stream:
                 for name, (kind, view) in read(stream).items():
-                    _add(contents, path, name, kind, view._replace(file=file))
+                    _add(contents, name, kind, view._replace(file=file))
         except (UserError, OSError):
             raise
         except Exception as error:  # a damaged header can fail a parser in any way
@@ -69,6 +68,10 @@ def read_contents(repository: Repository) -> Contents:
                 f"{path.resolve()} is truncated or damaged ({error}); delete it and fetch it again"
             ) from None
     return contents
+
+
+def has_weights(repository: Repository) -> bool:
+    return any(name.removesuffix(".index.json") in _FORMATS for name in repository.names)
 
 
 def _fetch_weights(repository: Repository) -> list[Path]:
@@ -80,19 +83,19 @@ def _fetch_weights(repository: Repository) -> list[Path]:
             shards = Settings.read(*repository.fetch([index])).get("weight_map", dict[str, str])
             return repository.fetch(sorted(set(shards.values())))
     raise UserError(
-        f"{repository} has no {' or '.join(_FORMATS)}, whole or in shards{_hint(repository.names)}"
+        f"{repository} has no {' or '.join(_FORMATS)}, whole or in shards; "
+        "name a checkpoint that transformers saved, or a GGUF file"
     )
 
 
-def _add(contents: Contents, path: Path, name: str, kind: str, view: View) -> None:
+def _add(contents: Contents, name: str, kind: str, view: View) -> None:
     """Add a tensor whose strides count values."""
-    if kind not in _DTYPES or not view.shape or 0 in view.shape:
-        contents.unreadable[name] = (
-            f"{path} stores {name} as {kind} {list(view.shape)}; "
-            "use a checkpoint in float32, float16 or bfloat16"
-        )
-        return
-    item_bytes = DTYPE_BYTES[dtype := _DTYPES[kind]]
+    contents.kinds[name] = kind
+    if kind not in _DTYPES or 0 in view.shape:
+        return  # which matters only if the model needs it
+    if not view.shape:
+        view = view._replace(shape=(1,), strides=(1,))
+    item_bytes = ITEM_BYTES[dtype := _DTYPES[kind]]
     view = view._replace(strides=tuple(stride * item_bytes for stride in view.strides))
     if min(view.offset, *view.shape, *view.strides) < 0:
         raise ValueError(f"{name} has a negative size")
@@ -112,13 +115,7 @@ def _read_safetensors(stream: BinaryIO) -> dict[str, tuple[str, View]]:
     for name, entry in header.items():
         kind, (start, stop) = entry["dtype"], entry["data_offsets"]
         view = View.row_major(0, 8 + length + start, entry["shape"], 1)
-        if kind in _DTYPES and view.extent(1) * DTYPE_BYTES[_DTYPES[kind]] != stop - start:
+        if kind in _DTYPES and view.extent(1) * ITEM_BYTES[_DTYPES[kind]] != stop - start:
             raise ValueError(f"the size of {name} does not match its shape")
         tensors[name] = kind, view
     return tensors
-
-
-def _hint(names: Collection[str]) -> str:
-    if any(name.endswith(".gguf") for name in names):
-        return "; GGUF is not supported, so name the model that it was made from"
-    return "; name a checkpoint that transformers saved"

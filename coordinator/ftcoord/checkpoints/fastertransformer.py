@@ -128,7 +128,8 @@ def read_contents(repository: Repository, architecture: Architecture) -> Content
     for source in architecture.sources():
         axis = _JOINED.get(".".join(source.name.split(".")[-2:]))
         stem = "model." + source.name.replace("wte.weight", "wte").replace("wpe.weight", "wpe")
-        shape, names = list(source.shape), [f"{stem}.bin"]
+        shape = list(source.shape[::-1] if source.transposed else source.shape)
+        names = [f"{stem}.bin"]
         if axis is not None:
             names = [f"{stem}.{gpu}.bin" for gpu in range(architecture.qkv_groups)]
             shape[axis] //= len(names)

@@ -1,5 +1,6 @@
 """Turns a name into a Repository: a local folder, or one commit of a model on the hub."""
 
+import io
 import logging
 import secrets
 import shutil
@@ -7,17 +8,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 import httpx2
 import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from ftcluster.errors import UserError
 from ftcluster.sizes import format_bytes
 from ftcoord.checkpoints.progress import Progress, counter
 from ftcoord.checkpoints.repository import Report, Repository, digest, names_in
+from ftcoord.config import split_choice
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +35,16 @@ class _HubDown(Exception):
 
 
 def open_repository(name: str, revision: str, report: Report) -> Repository:
-    """`name` is as a Config holds it: a folder's absolute path, or else a hub name."""
-    if Path(name).is_absolute():
-        folder = Path(name).resolve()
-        return Repository(name, folder, _lock_path(f"folder--{digest(str(folder))}"), report)
-    with _explained(name, revision):
-        return HubRepository(name, revision, report)
+    """`name` is as a Config holds it: an absolute path or a hub name, and perhaps `:CHOICE`."""
+    source, choice = split_choice(name)
+    if not Path(source).is_absolute():
+        with _explained(source, revision):
+            return HubRepository(source, revision, report, choice)
+    folder = Path(source)
+    if folder.is_file():  # not resolved: its other parts lie beside the link
+        source, folder, choice = str(folder.parent), folder.parent, folder.name
+    folder = folder.resolve()
+    return Repository(source, folder, _lock_path(f"folder--{digest(str(folder))}"), report, choice)
 
 
 class HubRepository(Repository):
@@ -44,12 +52,12 @@ class HubRepository(Repository):
 
     immutable = True  # where locks do nothing, a slower download replaces a file that is in use
 
-    def __init__(self, name: str, revision: str, report: Report) -> None:
+    def __init__(self, name: str, revision: str, report: Report, choice: str | None) -> None:
         storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
         self.name, self._revision, self._storage = name, revision, storage
         self._lock, self._report = _lock_path(storage.name), report
         self._reference = storage / "refs" / revision  # holds the commit that it last named
-        self._offline = False
+        self.choice, self._offline = choice, False
         report(f"looking up {name}")
         try:
             self._pin()
@@ -66,6 +74,29 @@ class HubRepository(Repository):
                 if missing := [name for name in names if not (self.folder / name).exists()]:
                     self._download(missing)
         return paths
+
+    @contextmanager
+    def peek(self, name: str, most_bytes: int) -> Iterator[tuple[IO[bytes], int]]:
+        if (self.folder / name).exists():
+            with super().peek(name, most_bytes) as opened:
+                yield opened
+            return
+        self._report(f"reading the header of {name}")
+        url = hub.hf_hub_url(self.name, name, revision=self.folder.name)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{most_bytes - 1}"}
+        with (
+            _explained(self.name, self._revision),
+            http_stream_backoff("GET", url, headers=headers, timeout=_LONG_PATIENCE_S) as response,
+        ):
+            hf_raise_for_status(response)
+            size = response.headers.get("Content-Range", "").rpartition("/")[2]
+            size = size or response.headers.get("Content-Length", "")
+            if not size.isdecimal():
+                raise UserError(f"the hub does not say how large {self.label(name)} is")
+            yield io.BufferedReader(_Chunks(response.iter_bytes())), int(size)
+
+    def label(self, name: str) -> str:
+        return f"{self.name}/{name}"
 
     def keep(self) -> None:
         if self._cached_folder() == self.folder:
@@ -154,6 +185,22 @@ class HubRepository(Repository):
             lock = FileLock(self._lock.with_name(f"{stray.name.partition('.')[0]}.lock"), timeout=0)
             with suppress(OSError), lock:
                 stray.unlink()
+
+
+class _Chunks(io.RawIOBase):
+    """A response's body as a stream."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._rest or next(self._chunks, b"")
+        size = min(len(buffer), len(chunk))
+        buffer[:size], self._rest = chunk[:size], chunk[size:]
+        return size
 
 
 def _lock_path(folder_name: str) -> Path:

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import IO
 
 from ftcluster.errors import UserError
 from ftcluster.lock import cache_lock
@@ -20,8 +22,11 @@ class Repository:
 
     immutable = False  # whether a file's path stands for its content
 
-    def __init__(self, name: str, folder: Path, lock: Path, report: Report) -> None:
+    def __init__(
+        self, name: str, folder: Path, lock: Path, report: Report, choice: str | None = None
+    ) -> None:
         self.name, self.folder = name, folder
+        self.choice = choice  # a GGUF file's name, or the end of it, such as Q4_K_M
         self.names: Collection[str] = names_in(folder)
         self._lock, self._report = lock, report
 
@@ -33,6 +38,16 @@ class Repository:
             if name not in self.names:
                 raise UserError(f"{self} lacks the file {name}; copy or fetch it again")
         return [self.folder / name for name in names]
+
+    @contextmanager
+    def peek(self, name: str, most_bytes: int) -> Iterator[tuple[IO[bytes], int]]:
+        """The start of a file and the size of all of it, without fetching the rest."""
+        with (self.folder / name).open("rb") as stream:
+            yield stream, os.fstat(stream.fileno()).st_size
+
+    def label(self, name: str) -> str:
+        """What a message calls a file."""
+        return str(self.folder / name)
 
     def settings(self, name: str) -> Settings:
         """The settings in a JSON file, or none if there is no such file."""
@@ -63,8 +78,9 @@ class Repository:
 
 
 def names_in(folder: Path) -> set[str]:
-    """Dangling links do not count."""
-    return {path.name for path in folder.iterdir() if path.exists()}
+    """GGUF files count one level down too. Dangling and forbidden links do not."""
+    paths = [*folder.iterdir(), *folder.glob("*/*.gguf")]
+    return {str(path.relative_to(folder)) for path in paths if os.path.exists(path)}  # noqa: PTH110
 
 
 def digest(text: str) -> str:

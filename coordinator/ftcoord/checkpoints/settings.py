@@ -18,8 +18,9 @@ T = TypeVar("T")
 class Settings:
     """Typed access that blames a bad value on its file and key. Null counts as absent."""
 
-    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+    def __init__(self, values: Mapping[str, Any], origin: str, scope: str = "") -> None:
         self.values, self.origin = values, origin
+        self._scope = scope  # what messages put before a key
 
     @classmethod
     def read(cls, path: Path) -> Settings:
@@ -39,12 +40,25 @@ class Settings:
         """The value of a key, which is required unless it has a default."""
         if key not in self:
             if default is None:
-                raise UserError(f"{self.origin} lacks the setting {key}")
+                raise UserError(f"{self.origin} lacks the setting {self._scope}{key}")
             return default
         try:
             return TypeAdapter(kind).validate_python(self.values[key])
         except ValidationError as error:
             raise self.refusal(key, error.errors()[0]["msg"].lower()) from None
+
+    def section(self, key: str) -> Settings:
+        """The settings of a nested object."""
+        return Settings(self.get(key, dict[str, Any]), self.origin, f"{self._scope}{key}.")
+
+    def within(self, scope: str) -> Settings:
+        """The settings whose keys begin with `scope` and a dot."""
+        start = f"{scope}."
+        own = {k.removeprefix(start): v for k, v in self.values.items() if k.startswith(start)}
+        return Settings(own, self.origin, self._scope + start)
+
+    def updated(self, changes: Mapping[str, Any]) -> Settings:
+        return Settings({**self.values, **changes}, self.origin, self._scope)
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         return self.get(key, kind) if key in self else None
@@ -87,4 +101,4 @@ class Settings:
     def refusal(self, key: str, reason: str) -> UserError:
         value = json.dumps(self.values.get(key), ensure_ascii=False)
         value = value if len(value) <= 80 else value[:77] + "..."
-        return UserError(f"{self.origin} sets {key} to {value}: {reason}")
+        return UserError(f"{self.origin} sets {self._scope}{key} to {value}: {reason}")

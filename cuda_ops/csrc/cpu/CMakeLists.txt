@@ -3,10 +3,13 @@ find_package(Threads REQUIRED)
 add_library(ftops_cpu_common OBJECT binding.cc linux.cc)
 target_link_libraries(ftops_cpu_common PRIVATE tvm_ffi::header)
 
+set(sources attention.cc linear.cc norm.cc pack.cc pool.cc rotary.cc sampling.cc
+            quantised/int4.cc quantised/linear.cc quantised/pack.cc)
+
 # Each instruction set gets a library of its own. In a single one, the linker would be free to
 # keep the AVX-512 copy of an inline function for everybody.
 function(add_cpu_kernels isa)
-  ftops_add_library(${isa} attention.cc linear.cc norm.cc pack.cc pool.cc rotary.cc sampling.cc)
+  ftops_add_library(${isa} ${sources})
   target_include_directories(ftops_${isa} PRIVATE . ${isa})
   # Left to fuse multiplies and adds, the compiler may round two copies of a loop differently.
   target_compile_options(ftops_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})
@@ -16,5 +19,7 @@ endfunction()
 add_cpu_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni)
+  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_cpu_kernels(avx512vnni ${avx512})
+  add_cpu_kernels(avx512 ${avx512} -mavx512bf16)
 endif()

@@ -1,5 +1,5 @@
 // The library's entry points, which ftops/cpu.py calls. Each op checks its arguments, and all
-// but `pack` then fill the last one.
+// but those that pack then fill the last ones.
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
@@ -13,6 +13,10 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
+using Fields = ffi::Map<ffi::String, ffi::Any>;
+
+constexpr DLDataType kInt8{kDLInt, 8, 1}, kUint8{kDLUInt, 8, 1};
+
 // Bytes that come straight from the system, and go straight back when the tensor is freed.
 ffi::Tensor Allocate(int64_t bytes, bool huge) {
   struct Pages {
@@ -25,8 +29,7 @@ ffi::Tensor Allocate(int64_t bytes, bool huge) {
   const size_t mapped = std::max<int64_t>(bytes, 1);
   void* data = huge ? MapHugePages(mapped) : MapSmallPages(mapped);
   if (!data) TVM_FFI_THROW(MemoryError) << "there is no room for " << bytes << " bytes";
-  return ffi::Tensor::FromNDAlloc(Pages{data, mapped}, ffi::Shape{bytes}, {kDLUInt, 8, 1},
-                                  {kDLCPU, 0});
+  return ffi::Tensor::FromNDAlloc(Pages{data, mapped}, ffi::Shape{bytes}, kUint8, {kDLCPU, 0});
 }
 
 // A packed matrix is one tensor of bytes: its Matrix, its tables and its panels.
@@ -34,8 +37,7 @@ constexpr int64_t kLineBytes = 64;
 static_assert(sizeof(Matrix) <= kLineBytes);
 
 const Matrix& ToMatrix(Tensor packed) {
-  const auto* bytes =
-      static_cast<char*>(Bytes(packed, "matrix", {packed.numel()}, {kDLUInt, 8, 1}));
+  const auto* bytes = static_cast<char*>(Bytes(packed, "matrix", {packed.numel()}, kUint8));
   const auto* matrix = reinterpret_cast<const Matrix*>(bytes);
   REQUIRE(packed.numel() > kLineBytes && matrix->tables == bytes + kLineBytes)
       << "matrix must be the very tensor that pack returned";
@@ -65,8 +67,8 @@ ffi::Tensor PackOp(Pool& pool, Tensor weight, bool gated, DLDataType as) {
   REQUIRE(outputs > 0 && inputs > 0) << "a matrix must not be empty";
   const void* source = Bytes(weight, "weight", {parts * outputs, inputs});
   const Dtype source_dtype = FloatDtype(weight.dtype(), "weight");
-  const bool quantised = as == DLDataType{kDLInt, 8, 1};
-  Matrix matrix{outputs, inputs, gated, quantised ? Dtype::kQuantised : FloatDtype(as, "dtype")};
+  const bool int8 = as == kInt8;
+  Matrix matrix{outputs, inputs, gated, int8 ? Dtype::kInt8 : FloatDtype(as, "dtype")};
 
   std::vector<char> tables(RoundUp(matrix.table_bytes(), kLineBytes));
   matrix.tables = tables.data();
@@ -79,10 +81,95 @@ ffi::Tensor PackOp(Pool& pool, Tensor weight, bool gated, DLDataType as) {
   return packed;
 }
 
+// Refuses a scheme that the kernels would misread.
+Scheme ToScheme(const Fields& fields, Tensor scales, int64_t columns) {
+  const auto number = [&](const char* name) { return fields[name].cast<int>(); };
+  const auto flag = [&](const char* name) { return fields[name].cast<bool>(); };
+  const auto table = fields["table"].cast<ffi::Array<int>>();
+  Scheme scheme{.bits = number("bits"),
+                .zero = number("zero"),
+                .group = number("group"),
+                .block = number("block"),
+                .is_float = flag("is_float"),
+                .has_table = !table.empty(),
+                .scale_dtype = FloatDtype(scales.dtype(), "scales"),
+                .factors = flag("factors"),
+                .minimums = flag("minimums"),
+                .offsets = flag("offsets"),
+                .nibbles = flag("nibbles"),
+                .columns = columns};
+  REQUIRE(scheme.bits >= 2 && scheme.bits <= 8 && scheme.bits != 7 && table.size() % 16 == 0 &&
+          table.size() <= 16 && scheme.group >= 16 && scheme.block >= scheme.group &&
+          256 % scheme.block == 0 && scheme.block % scheme.group == 0)
+      << "no kernel takes this scheme";
+  std::copy(table.begin(), table.end(), scheme.table);
+  return scheme;
+}
+
+Planes ToPlanes(const Scheme& scheme, int64_t rows, Tensor codes, Tensor scales,
+                OptionalTensor minimums, OptionalTensor factors, OptionalTensor offsets) {
+  const int64_t blocks = CeilDiv(scheme.columns, scheme.block);
+  const int64_t groups = CeilDiv(scheme.columns, scheme.group);
+  const auto plane = [&](bool needed, const OptionalTensor& tensor, const char* name, int64_t width,
+                         DLDataType dtype) -> void* {
+    REQUIRE(needed == tensor.has_value()) << "the scheme and its " << name << " disagree";
+    return needed ? Bytes(*tensor, name, {rows, width}, dtype) : nullptr;
+  };
+  const bool own_factors = scheme.factors && !scheme.nibbles;
+  return {static_cast<uint8_t*>(Bytes(codes, "codes", {rows, scheme.columns}, kUint8)),
+          Bytes(scales, "scales", {rows, blocks}),
+          plane(scheme.minimums, minimums, "minimums", blocks, scales.dtype()),
+          static_cast<int8_t*>(plane(own_factors, factors, "factors", groups, kInt8)),
+          static_cast<uint8_t*>(plane(scheme.offsets, offsets, "offsets", groups, kUint8))};
+}
+
+ffi::Tensor PackQuantisedOp(Pool& pool, Fields fields, Tensor codes, Tensor scales,
+                            OptionalTensor minimums, OptionalTensor factors, OptionalTensor offsets,
+                            OptionalTensor order, int64_t inputs, bool gated) {
+  const int64_t parts = gated ? 2 : 1, outputs = Size(codes, "codes", 0, 2) / parts;
+  Scheme scheme = ToScheme(fields, scales, order.has_value() ? codes.size(1) : inputs);
+  REQUIRE(outputs > 0 && inputs > 0) << "a matrix must not be empty";
+  const Planes planes =
+      ToPlanes(scheme, parts * outputs, codes, scales, minimums, factors, offsets);
+  std::span<const int32_t> sources;
+  if (order.has_value())
+    sources = {Integers(*order, "order", {scheme.columns}), size_t(scheme.columns)};
+  for (const int32_t input : sources) REQUIRE(input < inputs) << "order holds " << input;
+
+  Matrix matrix{outputs, inputs, gated, Dtype::kQuantised, &scheme};
+  const int64_t table_bytes = RoundUp(sizeof scheme + sources.size_bytes(), kLineBytes);
+  const ffi::Tensor packed =
+      Allocate(kLineBytes + table_bytes + quantised::PanelBytes(matrix), true);
+  char* bytes = static_cast<char*>(packed.data_ptr());
+  auto* kept_order = reinterpret_cast<int32_t*>(bytes + kLineBytes + sizeof scheme);
+  std::ranges::copy(sources, kept_order);
+  scheme.order = sources.empty() ? nullptr : kept_order;
+  matrix.tables = new (bytes + kLineBytes) Scheme(scheme);
+  matrix.panels = bytes + kLineBytes + table_bytes;
+  quantised::Pack(pool, planes, *new (bytes) Matrix(matrix));
+  return packed;
+}
+
+void RoundToInt4Op(Pool& pool, Tensor weight, Tensor codes, Tensor scales, Tensor minimums,
+                   Tensor factors, Tensor offsets) {
+  const int64_t rows = Size(weight, "weight", 0, 2), inputs = weight.size(1);
+  REQUIRE(FloatDtype(scales.dtype(), "scales") == Dtype::kBfloat16) << "scales must be bfloat16";
+  const Scheme scheme{.group = quantised::kInt4Group,
+                      .block = quantised::kInt4Block,
+                      .factors = true,
+                      .minimums = true,
+                      .offsets = true,
+                      .columns = inputs};
+  quantised::RoundToInt4(pool, Bytes(weight, "weight", {rows, inputs}),
+                         FloatDtype(weight.dtype(), "weight"), rows, inputs,
+                         ToPlanes(scheme, rows, codes, scales, minimums, factors, offsets));
+}
+
 void EmbedOp(Pool& pool, Tensor packed, Tensor ids, Tensor out) {
   const Matrix& table = ToMatrix(packed);
   const int64_t tokens = ids.numel();
-  Embed(pool, table, Indices(ids, "ids", {tokens}, table.outputs), tokens,
+  const auto embed = table.dtype == Dtype::kQuantised ? quantised::Embed : Embed;
+  embed(pool, table, Indices(ids, "ids", {tokens}, table.outputs), tokens,
         Floats(out, "out", {tokens, table.inputs}));
 }
 
@@ -95,17 +182,27 @@ void NormOp(Pool& pool, Tensor x, Tensor weight, OptionalTensor bias, double eps
             Floats(out, "out", {rows.count, rows.width}));
 }
 
+// The matrix's outputs are the columns of `times`, `residual` and `out` from `first` on.
 void LinearOp(Pool& pool, Tensor x, Tensor packed, OptionalTensor bias,
-              ffi::Optional<ffi::String> activation, OptionalTensor residual, double residual_scale,
-              Tensor out) {
+              ffi::Optional<ffi::String> activation, OptionalTensor times, OptionalTensor residual,
+              double residual_scale, int64_t first, Tensor out) {
   const Matrix& matrix = ToMatrix(packed);
   const int64_t tokens = Size(x, "x", 0, 2), outputs = matrix.outputs, inputs = matrix.inputs;
-  const Epilogue epilogue{OptionalFloats(bias, "bias", {matrix.gated ? 2 * outputs : outputs}),
-                          ToActivation(activation),
-                          OptionalFloats(residual, "residual", {tokens, outputs}),
-                          float(residual_scale)};
-  Linear(pool, {Floats(x, "x", {tokens, inputs}), tokens, inputs}, matrix, epilogue,
-         Floats(out, "out", {tokens, outputs}));
+  const int64_t width = Size(out, "out", 1, 2);
+  REQUIRE(0 <= first && first + outputs <= width) << "out is too narrow for the matrix";
+  const auto columns = [&](const OptionalTensor& tensor, const char* name) {
+    return tensor.has_value() ? Floats(*tensor, name, {tokens, width}) + first : nullptr;
+  };
+  const Epilogue epilogue{
+      .bias = OptionalFloats(bias, "bias", {matrix.gated ? 2 * outputs : outputs}),
+      .activation = ToActivation(activation),
+      .times = columns(times, "times"),
+      .residual = columns(residual, "residual"),
+      .residual_scale = float(residual_scale),
+      .stride = width};
+  const auto linear = matrix.dtype == Dtype::kQuantised ? quantised::Linear : Linear;
+  linear(pool, {Floats(x, "x", {tokens, inputs}), tokens, inputs}, matrix, epilogue,
+         columns(out, "out"));
 }
 
 void AnglesOp(Pool& pool, Tensor positions, Tensor frequencies, double scale, Tensor out) {
@@ -202,20 +299,28 @@ ffi::Map<ffi::String, ffi::Function> Start(int threads, ffi::Array<int> cores) {
   const auto bind = [&]<class Result, class... Args>(Result (*op)(Pool&, Args...)) {
     return ffi::Function::FromTyped([pool, op](Args... args) { return op(*pool, args...); });
   };
-  return {{"pack", bind(PackOp)},     {"embed", bind(EmbedOp)},
-          {"norm", bind(NormOp)},     {"linear", bind(LinearOp)},
-          {"angles", bind(AnglesOp)}, {"rotate_and_store", bind(RotateAndStoreOp)},
-          {"attend", bind(AttendOp)}, {"log_sum_exp", bind(LogSumExpOp)},
-          {"top_k", bind(TopKOp)},    {"sample", bind(SampleOp)}};
+  return {{"pack", bind(PackOp)},
+          {"pack_quantised", bind(PackQuantisedOp)},
+          {"round_to_int4", bind(RoundToInt4Op)},
+          {"embed", bind(EmbedOp)},
+          {"norm", bind(NormOp)},
+          {"linear", bind(LinearOp)},
+          {"angles", bind(AnglesOp)},
+          {"rotate_and_store", bind(RotateAndStoreOp)},
+          {"attend", bind(AttendOp)},
+          {"log_sum_exp", bind(LogSumExpOp)},
+          {"top_k", bind(TopKOp)},
+          {"sample", bind(SampleOp)}};
 }
 
 // Those that this CPU can run, best first. CMakeLists.txt has the matching compiler flags.
 ffi::Array<ffi::String> InstructionSets() {
   ffi::Array<ffi::String> sets;
 #ifdef __x86_64__
-  // Every CPU with AVX-512 BF16 has the F, BW, DQ and VL parts, and every one with AVX2 has F16C.
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-    sets.push_back("avx512");
+  // Every CPU with AVX-512 VNNI has the F, BW, DQ and VL parts, and every one with AVX2 has F16C.
+  if (__builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bf16")) sets.push_back("avx512");
+    sets.push_back("avx512vnni");
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back("avx2");
 #endif

@@ -34,9 +34,9 @@ struct Outputs {
   // Fetches what Finish will touch, so that it arrives while the tokens are multiplied.
   void Expect(int64_t token, int rows) const {
     const int width = kTileColumns / parts();
-    for (int c = 0; c < kTileColumns && quantised(); c += kLineFloats) Prefetch(scales() + c);
+    for (int c = 0; c < kTileColumns && int8(); c += kLineFloats) Prefetch(scales() + c);
     for (int r = 0; r < rows; ++r) {
-      const int64_t at = (token + r) * matrix.outputs + panel * width;
+      const int64_t at = (token + r) * epilogue.stride + panel * width;
       for (int c = 0; c < width; c += kLineFloats) {
         Prefetch(out + at + c);
         if (epilogue.residual) Prefetch(epilogue.residual + at + c);
@@ -49,7 +49,7 @@ struct Outputs {
   // two loads.
   [[gnu::noinline]] void Finish(float (*totals)[kTileColumns], int64_t token, int rows,
                                 const float* shared) const {
-    const int64_t outputs = matrix.outputs;
+    const int64_t outputs = matrix.outputs, stride = epilogue.stride;
     const int parts = this->parts();
     const auto update = [&](int c, auto f) {
       for (int r = 0; r < rows; ++r) Store(&totals[r][c], f(Load(&totals[r][c]), r));
@@ -61,7 +61,7 @@ struct Outputs {
       }
     };
 
-    for (int c = 0; c < kTileColumns && quantised(); c += kLanes) {
+    for (int c = 0; c < kTileColumns && int8(); c += kLanes) {
       const Vec scale = Load(scales() + c);
       update(c, [&](Vec y, int r) { return Fma(y, scale, Splat(shared[token + r])); });
     }
@@ -80,17 +80,24 @@ struct Outputs {
         });
       });
     }
+    if (const float* times = epilogue.times) {
+      each_output([&](int c, int64_t output, int64_t count) {
+        update(c, [&](Vec y, int r) {
+          return y * Load(times + (token + r) * stride + output, count);
+        });
+      });
+    }
     if (const float* residual = epilogue.residual) {
       const Vec scale = Splat(epilogue.residual_scale);
       each_output([&](int c, int64_t output, int64_t count) {
         update(c, [&](Vec y, int r) {
-          return Fma(Load(residual + (token + r) * outputs + output, count), scale, y);
+          return Fma(Load(residual + (token + r) * stride + output, count), scale, y);
         });
       });
     }
-    float* const to = out + token * outputs;
+    float* const to = out + token * stride;
     each_output([&](int c, int64_t output, int64_t count) {
-      for (int r = 0; r < rows; ++r) Store(to + r * outputs + output, Load(&totals[r][c]), count);
+      for (int r = 0; r < rows; ++r) Store(to + r * stride + output, Load(&totals[r][c]), count);
     });
   }
 
@@ -98,7 +105,7 @@ struct Outputs {
 
   static constexpr int kLineFloats = 64 / sizeof(float);
   int parts() const { return matrix.gated ? 2 : 1; }
-  bool quantised() const { return matrix.dtype == Dtype::kQuantised; }
+  bool int8() const { return matrix.dtype == Dtype::kInt8; }
   const float* scales() const { return Scales(matrix).column + panel * kTileColumns; }
 
   const Matrix& matrix;

@@ -5,14 +5,14 @@
 
 namespace ftops {
 
-inline constexpr int kGroup = 128;  // quantised inputs that share a scale
+inline constexpr int kGroup = 128;  // int8 inputs that share a scale
 
 template <class Input>
 struct Inputs {
   struct Group {
     float scale;
-    // What cancels kQuantisedZero in the group's dot product with any column.
-    std::remove_cvref_t<decltype(Product<Quantised>::Sum{}[0])> start;
+    // What cancels kInt8Zero in the group's dot product with any column.
+    std::remove_cvref_t<decltype(Product<Int8>::Sum{}[0])> start;
   };
 
   Inputs From(int64_t token) const {
@@ -22,14 +22,14 @@ struct Inputs {
 
   Input* values;
   int64_t stride;
-  // The rest is for quantised matrices.
+  // The rest is for int8 matrices.
   Group* groups;
   int64_t group_stride;
   float* shared;  // x · mean, which is part of every output
 };
 
 template <class Input>
-void QuantiseToken(const float* x, const Matrix& matrix, const Inputs<Input>& token) {
+void RoundToken(const float* x, const Matrix& matrix, const Inputs<Input>& token) {
   const int64_t depth = Depth(matrix);
   const Scales scales(matrix);
   Vec shared = {};
@@ -44,7 +44,7 @@ void QuantiseToken(const float* x, const Matrix& matrix, const Inputs<Input>& to
     Mix(values, count);
     const Rounded rounded = Quantise(values, count, token.values + first, 0);
     token.groups[first / kGroup].scale = rounded.scale;
-    token.groups[first / kGroup].start = -kQuantisedZero * rounded.sum;
+    token.groups[first / kGroup].start = -kInt8Zero * rounded.sum;
   }
   *token.shared = ReduceSum(shared);
 }
@@ -61,8 +61,8 @@ auto Prepare(Pool& pool, Rows x, const Matrix& matrix) {
   const In inputs{values.Get(x.count * stride), stride, groups.Get(x.count * group_stride),
                   group_stride, shared.Get(x.count)};
   pool.RunRows(x.count, depth, [&](int64_t t) {
-    if constexpr (kIsQuantised<Stored>) {
-      QuantiseToken(x[t], matrix, inputs.From(t));
+    if constexpr (kIsInt8<Stored>) {
+      RoundToken(x[t], matrix, inputs.From(t));
     } else {
       Convert(x[t], x.width, inputs.From(t).values, depth);
     }

@@ -11,14 +11,34 @@ inline constexpr int kBlockTokens = 16;  // ftcluster.spec.BLOCK_TOKENS
 
 enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
 
+// ftcluster.formats.Scheme, which explains the fields. quantised/layout.h describes the layout.
+struct Scheme {
+  int bits, zero, group, block;
+  bool is_float, has_table;
+  int8_t table[16];
+  Dtype scale_dtype;
+  bool factors, minimums, offsets, nibbles;
+  int64_t columns;       // of codes. They differ from the inputs only if there is an order
+  const int32_t* order;  // the input of each column, or -1 for none
+};
+
+// The arrays of an ftcluster.formats.Quantised, each with a row for every row of the matrix.
+struct Planes {
+  uint8_t* codes;
+  void *scales, *minimums;
+  int8_t* factors;
+  uint8_t* offsets;
+};
+
 // matrix.h describes the layout.
 struct Matrix {
   int64_t outputs, inputs;
   bool gated;
   Dtype dtype;
-  void* tables;  // the scales of a quantised matrix, or the index of a coded one
+  void* tables;  // the scales of an int8 matrix, the index of a coded one, or a Scheme
   void* panels;
 
+  const Scheme& scheme() const { return *static_cast<const Scheme*>(tables); }
   int64_t table_bytes() const;
   int64_t panel_bytes() const;  // which may depend on the tables
 };
@@ -26,8 +46,10 @@ struct Matrix {
 struct Epilogue {
   const float* bias;
   Activation activation;
+  const float* times;  // multiplies the activation, for a gate that is a matrix of its own
   const float* residual;
   float residual_scale;
+  int64_t stride;  // between two tokens in `times`, `residual` and the result
 };
 
 struct Norm {
@@ -75,6 +97,19 @@ void Survey(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& ma
 void Pack(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& matrix);
 void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out);
 void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out);
+
+// The same for a matrix of Dtype::kQuantised, whose tables begin with its Scheme.
+namespace quantised {
+int64_t PanelBytes(const Matrix& matrix);
+void Pack(Pool& pool, const Planes& planes, const Matrix& matrix);
+void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out);
+void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out);
+
+// Fills the planes of ftcluster.formats.INT4.
+inline constexpr int kInt4Group = 32, kInt4Block = 256;
+void RoundToInt4(Pool& pool, const void* weight, Dtype weight_dtype, int64_t rows, int64_t inputs,
+                 const Planes& planes);
+}  // namespace quantised
 
 void NormaliseRow(const float* x, int64_t width, const Norm& norm, const float* residual,
                   float* out);

@@ -3,18 +3,17 @@
 // x is [tokens, inputs], out is [tokens, outputs], and matrix.h has the layout of W. First x is
 // converted to what the instruction set multiplies. Then a task takes a block of tokens and one
 // panel, and walks down the panel in chunks: all the block's tiles use a chunk while it is in the
-// core's own cache, and between them they fetch the next one from memory. A thread's next task is
-// the next panel, so its block of x stays in that cache too. A block of one tile has nothing to
-// share, and reads straight through a run of panels.
+// core's own cache, and between them they fetch the next one from memory. A block of one tile has
+// nothing to share, and reads straight through a run of panels.
 
 #include "epilogue.h"
 #include "fetch.h"
 #include "inputs.h"
+#include "tasks.h"
 
 namespace ftops {
 namespace {
 
-constexpr int kBlockTiles = 16, kBlockRows = kBlockTiles * kTileRows;
 constexpr int kChunkValues = 65536;
 
 // Inputs `first` to `end` - 1.
@@ -70,7 +69,7 @@ void Multiply(const Inputs<Input>& all_inputs, int64_t token, const Reader& star
     });
   };
 
-  if constexpr (kIsQuantised<Stored>) {
+  if constexpr (kIsInt8<Stored>) {
     if (chunk.first == 0) each([](auto, int, float* total) { Store(total, Vec{}); });
     for (int64_t k = chunk.first; k < chunk.end; k += kGroup) {
       const auto group = [&](int r) { return inputs.From(r).groups[k / kGroup]; };
@@ -167,32 +166,18 @@ template <class Stored, int kRows, class Ahead, class Input>
 
 void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out) {
   if (x.count == 0) return;
-  const int64_t panels = CountPanels(matrix), tiles = CeilDiv(x.count, kTileRows);
-  const int64_t to_share = CeilDiv(4 * pool.threads(), panels);  // a few tasks for each thread
-  const int64_t blocks = std::clamp(to_share, CeilDiv(tiles, kBlockTiles), tiles);
-  const auto start = [&](int64_t block) {
-    return std::min(tiles * block / blocks * kTileRows, x.count);
-  };
-  // Runs are short enough for the threads to end together.
-  const int64_t even = CeilDiv(panels, 1 + 32 * (pool.threads() - 1));
-  const int64_t run =
-      tiles > 1 ? 1 : std::min(RoundUp(even, PanelsAbreast(x.count)), kBlockRows / x.count);
-  const int64_t runs = CeilDiv(panels, run);
-
   WithType(matrix.dtype, [&]<class Stored>(Stored) {
     const auto inputs = Prepare<Stored>(pool, x, matrix);
-    pool.Run(blocks * runs, [&](int64_t task) {
-      const int64_t block = task / runs, token = start(block);
-      const int rows = start(block + 1) - token;
-      const Outputs outputs{matrix, epilogue, task % runs * run, out};
+    const auto task = [&](int64_t token, int rows, int64_t panel, int panels) {
+      const Outputs outputs{matrix, epilogue, panel, out};
       if (rows > kTileRows) return MultiplyBlock<Stored>(inputs, token, rows, outputs);
       WithConstant<kTileRows>(rows, [&](auto height) {
         WithLoneFetch<Stored, height>([&]<class Ahead>(std::type_identity<Ahead>) {
-          MultiplyRun<Stored, height, Ahead>(inputs, token, outputs,
-                                             std::min(run, panels - outputs.panel));
+          MultiplyRun<Stored, height, Ahead>(inputs, token, outputs, panels);
         });
       });
-    });
+    };
+    ForEachTask(pool, matrix, x.count, PanelsAbreast(x.count), task);
   });
 }
 

@@ -5,7 +5,7 @@
 // In a gated matrix, kLanes columns of the gate alternate with the kLanes that they multiply.
 // Both axes are padded with zeros. A bfloat16 panel may then be shortened as coding.h describes.
 //
-// A quantised matrix stands for
+// An int8 matrix stands for
 //
 //   W[n][k] = mean[k] + spread[k] * Mix(scale[n] * integer[n])[k]
 //
@@ -29,8 +29,17 @@ inline int64_t CountPanels(const Matrix& matrix) {
   return CeilDiv(matrix.gated ? 2 * RoundUp(matrix.outputs, kLanes) : matrix.outputs, kTileColumns);
 }
 
+inline int64_t CountRows(const Matrix& matrix) { return matrix.outputs * (matrix.gated ? 2 : 1); }
+
+// The row of W that a column holds, or -1 for padding.
+inline int64_t RowOf(const Matrix& matrix, int64_t column) {
+  if (!matrix.gated) return column < matrix.outputs ? column : -1;
+  const int64_t vec = column / kLanes, output = vec / 2 * kLanes + column % kLanes;
+  return output < matrix.outputs ? vec % 2 * matrix.outputs + output : -1;
+}
+
 template <class Stored>
-inline constexpr bool kIsQuantised = std::is_same_v<Stored, Quantised>;
+inline constexpr bool kIsInt8 = std::is_same_v<Stored, Int8>;
 
 // Where bfloat16 has to be widened too, decoding it costs more than the bytes that it saves.
 template <class Stored>

@@ -10,15 +10,6 @@
 namespace ftops {
 namespace {
 
-int64_t CountRows(const Matrix& matrix) { return matrix.outputs * (matrix.gated ? 2 : 1); }
-
-// The row of W that a column holds, or -1 for padding.
-int64_t RowOf(const Matrix& matrix, int64_t column) {
-  if (!matrix.gated) return column < matrix.outputs ? column : -1;
-  const int64_t vec = column / kLanes, output = vec / 2 * kLanes + column % kLanes;
-  return output < matrix.outputs ? vec % 2 * matrix.outputs + output : -1;
-}
-
 // Finds each input channel's mean and standard deviation.
 template <class Source>
 void MeasureChannels(Pool& pool, const Source* weight, const Matrix& matrix) {
@@ -50,7 +41,7 @@ template <class Source, class Stored>
 void EncodeColumn(const Matrix& matrix, int64_t column, const Source* row, int64_t count,
                   Stored* out) {
   const int64_t depth = Depth(matrix);
-  if constexpr (kIsQuantised<Stored>) {
+  if constexpr (kIsInt8<Stored>) {
     thread_local Scratch<float> scratch;
     float* values = scratch.Get(depth);
     Convert(row, count, values, depth);
@@ -60,7 +51,7 @@ void EncodeColumn(const Matrix& matrix, int64_t column, const Source* row, int64
       Store(values + k, spread > 0 ? (Load(values + k) - Load(scales.mean + k)) / spread : 0);
     }
     Mix(values, depth);
-    scales.column[column] = Quantise(values, depth, out, kQuantisedZero).scale;
+    scales.column[column] = Quantise(values, depth, out, kInt8Zero).scale;
   } else {
     Convert(row, count, out, depth);
   }
@@ -162,9 +153,9 @@ void ReadRow(const Matrix& table, int64_t row, float* out) {
     });
   }
   Convert(stored, depth, values, depth);
-  if constexpr (kIsQuantised<Stored>) {
+  if constexpr (kIsInt8<Stored>) {
     const Scales scales(table);
-    for (int64_t k = 0; k < depth; ++k) values[k] -= kQuantisedZero;
+    for (int64_t k = 0; k < depth; ++k) values[k] -= kInt8Zero;
     Mix(values, depth);
     for (int64_t k = 0; k < depth; ++k) {
       values[k] = scales.mean[k] + scales.spread[k] * scales.column[row] * values[k];
@@ -176,7 +167,7 @@ void ReadRow(const Matrix& table, int64_t row, float* out) {
 }  // namespace
 
 int64_t Matrix::table_bytes() const {
-  if (dtype == Dtype::kQuantised)
+  if (dtype == Dtype::kInt8)
     return (CountPanels(*this) * kTileColumns + 2 * Depth(*this)) * sizeof(float);
   if (IsCoded(*this)) return Index(*this).Size(CountPanels(*this)) * 8;
   return 0;
@@ -192,7 +183,7 @@ int64_t Matrix::panel_bytes() const {
 void Survey(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& matrix) {
   WithFloatType(weight_dtype, [&]<class Source>(Source) {
     const auto* source = static_cast<const Source*>(weight);
-    if (matrix.dtype == Dtype::kQuantised) MeasureChannels(pool, source, matrix);
+    if (matrix.dtype == Dtype::kInt8) MeasureChannels(pool, source, matrix);
     if (IsCoded(matrix)) WriteIndex(pool, source, matrix);
   });
 }

@@ -9,11 +9,11 @@ namespace ftops {
 enum class Bfloat16 : uint16_t {};
 enum class Half : uint16_t {};
 
-// A quantised weight is an integer from -127 to 127, stored with this added.
-using Quantised = uint8_t;
-inline constexpr int kQuantisedZero = 128;
+// An int8 weight is an integer from -127 to 127, stored with this added.
+using Int8 = uint8_t;
+inline constexpr int kInt8Zero = 128;
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kQuantised };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8, kQuantised };
 
 // Calls f with a value of the type that `dtype` names.
 template <class F>
@@ -25,7 +25,7 @@ void WithFloatType(Dtype dtype, F&& f) {
 
 template <class F>
 void WithType(Dtype dtype, F&& f) {
-  dtype == Dtype::kQuantised ? f(Quantised{}) : WithFloatType(dtype, f);
+  dtype == Dtype::kInt8 ? f(Int8{}) : WithFloatType(dtype, f);
 }
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -75,8 +75,8 @@ Vec Load(const T* p) {
 
 template <std::integral T>
 void Store(T* p, Vec x) {
-  using Narrow __attribute__((vector_size(kLanes * sizeof(T)))) = T;
-  const auto narrow = __builtin_convertvector(__builtin_convertvector(x, IntVec), Narrow);
+  using Integers __attribute__((vector_size(kLanes * sizeof(T)))) = T;
+  const auto narrow = __builtin_convertvector(__builtin_convertvector(x, IntVec), Integers);
   std::memcpy(p, &narrow, sizeof narrow);
 }
 

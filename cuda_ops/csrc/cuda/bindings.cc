@@ -1,6 +1,7 @@
 // Exports kernels.h through tvm-ffi. The kernels' own files stay clear of its headers, which
 // nvcc is slow to compile.
 
+#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
@@ -16,6 +17,7 @@ namespace {
 
 using tvm::ffi::TensorView;
 using MaybeTensor = tvm::ffi::Optional<TensorView>;
+using Tuple = tvm::ffi::Array<tvm::ffi::Any>;
 
 Type TypeOf(DLDataType dtype) {
   if (dtype.code == kDLFloat && dtype.bits == 32) return Type::kFloat32;
@@ -46,6 +48,31 @@ Array Unwrap(const MaybeTensor& argument, DLDevice device) {
   return array;
 }
 
+Planes Unwrap(const Tuple& fields, DLDevice device) {
+  const auto array = [&](int i) {
+    if (fields[i] == nullptr) return Array();
+    const auto tensor = fields[i].cast<tvm::ffi::Tensor>();
+    return Unwrap(MaybeTensor(TensorView(tensor)), device);
+  };
+  const auto number = [&](int i) { return fields[i].cast<int>(); };
+  return {array(0),
+          array(1),
+          array(2),
+          array(3),
+          array(4),
+          array(5),
+          number(6),
+          number(7),
+          number(8),
+          fields[9].cast<bool>(),
+          fields[10].cast<bool>()};
+}
+
+// What Python passes for a kernel's parameter.
+template <class T>
+using Wrapped = std::conditional_t<std::is_same_v<T, Array>, MaybeTensor,
+                                   std::conditional_t<std::is_same_v<T, Planes>, Tuple, T>>;
+
 template <auto kFunction>
 struct Binding;
 
@@ -53,8 +80,7 @@ struct Binding;
 // torch for its current stream on every call, which during a capture is the capturing one.
 template <class... Args, void (*kFunction)(Array, Args...)>
 struct Binding<kFunction> {
-  static void Call(TensorView out,
-                   std::conditional_t<std::is_same_v<Args, Array>, MaybeTensor, Args>... args) {
+  static void Call(TensorView out, Wrapped<Args>... args) {
     if (out.numel() == 0) return;
     const DLDevice device = out.device();
     Check(cudaSetDevice(device.device_id));
@@ -71,6 +97,8 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm, Binding<Norm>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(linear, Binding<Linear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(finish_linear, Binding<FinishLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(dequantize, Binding<Dequantize>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantised_linear, Binding<QuantisedLinear>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand, Binding<Expand>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(angles, Binding<Angles>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(rotate_and_store, Binding<RotateAndStore>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attend, Binding<Attend>::Call)

@@ -34,6 +34,18 @@ __device__ __forceinline__ uint32_t RoundPair(float low, float high) {
   return word;
 }
 
+// a * b + c on both halves of a word, with one rounding. Subnormal values count.
+template <class T>
+__device__ __forceinline__ uint32_t FmaPair(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  }
+  return word;
+}
+
 // Loads 16 bytes that are read once and that no kernel is writing, leaving L1 to other data.
 __device__ __forceinline__ uint4 LoadOnce(const void* global) {
   uint4 v;

@@ -20,6 +20,14 @@ struct Array {
   int shape[4] = {};
 };
 
+// A quantised matrix, as codes.cuh lays it out. Python passes it as a tuple in this order.
+struct Planes {
+  Array codes;  // [rows, slabs, 4 * bits]
+  Array scales, minimums, factors, offsets, table;
+  int zero, group, block;
+  bool is_float, nibbles;
+};
+
 inline thread_local cudaStream_t current_stream = nullptr;
 
 inline void Check(cudaError_t status) {
@@ -42,6 +50,11 @@ void Linear(Array out, Array x, Array weights, Array scales, Array offsets, Arra
 void FinishLinear(Array out, Array sums, Array offsets, Array bias, Array residual,
                   float residual_scale, int activation, bool gated);
 void Dequantize(Array out, Array weights, Array scales);
+
+// quantised.cu
+void QuantisedLinear(Array out, Array x, Array bias, Array residual, float residual_scale,
+                     int activation, bool gated, Planes planes);
+void Expand(Array out, Array ids, Planes planes);
 
 // rotary.cu
 void Angles(Array out, Array positions, Array frequencies, float scale);

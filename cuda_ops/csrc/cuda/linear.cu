@@ -5,48 +5,10 @@
 // that cuBLAS also takes: W's rows, then U's, each padded to whole 16-byte pieces. int8 weights
 // have one scale per row.
 
-#include "common.cuh"
+#include "few_rows.cuh"
 
 namespace ftops::cuda {
 namespace {
-
-enum Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };  // in the order of ftops/cuda.py
-
-// Turns sums into results.
-struct Epilogue {
-  const float* offsets;  // [T]: x times the means that were taken out of int8 weights
-  const float* bias;
-  const float* residual;
-  float residual_scale;
-  int activation;
-  bool gated;
-  int outputs;
-
-  __device__ float Activate(float v) const {
-    switch (activation) {
-      case kGelu:
-        return 0.5f * v * (1 + erff(0.70710678f * v));
-      case kGeluTanh:
-        return 0.5f * v * (1 + tanhf(0.79788456f * (v + 0.044715f * v * v * v)));
-      case kRelu:
-        return fmaxf(v, 0.0f);
-      case kSilu:
-        return v / (1 + expf(-v));
-      default:
-        return v;
-    }
-  }
-
-  __device__ float operator()(float sum, float up, int64_t token, int output) const {
-    if (offsets) {
-      sum += offsets[token];
-      up += offsets[token];
-    }
-    float y = Activate(bias ? sum + bias[output] : sum);
-    if (gated) y *= bias ? up + bias[outputs + output] : up;
-    return residual ? y + residual_scale * residual[token * outputs + output] : y;
-  }
-};
 
 // Signed byte i of a word. Placed in the low bits of 2²³'s mantissa, a byte needs no conversion
 // instruction, of which a GPU can issue few.
@@ -69,38 +31,23 @@ __device__ __forceinline__ uint32_t Pair(const uint4& piece, int i) {
   }
 }
 
-constexpr int kWarps = 8;
-constexpr int kRows = 32;             // of weights, for each block
-constexpr int kSumPitch = kRows + 4;  // so that a warp's stores fall in different banks
-
-// The linear of a decode step, whose cost is the reading of the weights.
-//
-// A block takes 32 weight rows and kTiles tiles of 8 tokens, and its warps divide the inputs. The
-// weights go from 16-byte loads straight to the tensor cores: a dot product does not care in which
-// order its terms come, so a lane uses whichever inputs it loaded, and loads the same ones of x.
-// A lane issues kDepth rounds of loads at once, to cover the memory's latency.
+// The weights go from 16-byte loads straight to the tensor cores: a dot product does not care in
+// which order its terms come, so a lane uses whichever inputs it loaded, and loads the same ones of
+// x. A lane issues kDepth rounds of loads at once, to cover the memory's latency.
 template <class T, class W, int kTiles, int kDepth>
 __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
-    FewRowsKernel(void* out, bool out_is_float, const T* x, const W* weights, const float* scales,
-                  int tokens, int inputs, Epilogue epilogue) {
+    FewRowsKernel(Results results, const T* x, const W* weights, const float* scales, int inputs) {
   constexpr int kPiece = 16 / sizeof(W), kXPieces = sizeof(T) / sizeof(W);
-  constexpr int kRound = kWarps * 4 * kPiece, kTokens = 8 * kTiles;
+  constexpr int kRound = kWarps * 4 * kPiece;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  const int outputs = epilogue.outputs, width = epilogue.gated ? kRows / 2 : kRows;
-  const int first_token = blockIdx.x * kTokens, first_output = blockIdx.y * width;
 
-  // Rows and tokens past the end repeat the last one, and their sums are never stored.
-  const auto row_of = [&](int i) {
-    return min(first_output + i % width, outputs - 1) + i / width * outputs;
-  };
   const W* weight_rows[4];
   const T* x_rows[kTiles];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) weight_rows[i] = weights + int64_t{row_of(8 * i + g)} * inputs;
+  for (int i = 0; i < 4; ++i)
+    weight_rows[i] = weights + int64_t{WeightRow(results, 8 * i + g)} * inputs;
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) {
-    x_rows[i] = x + int64_t{min(first_token + 8 * i + g, tokens - 1)} * inputs;
-  }
+  for (int i = 0; i < kTiles; ++i) x_rows[i] = x + TokenOf<kTiles>(results, i) * inputs;
 
   uint4 ws[kDepth][4], xs[kDepth][kTiles][kXPieces];
   const auto load = [&](int slot, int round) {
@@ -143,52 +90,17 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
 #pragma unroll
     for (int slot = 0; slot < kDepth; ++slot) load(slot, round + kDepth + slot);
   }
-
-  float* shares = Shared<float>();  // [kWarps, kTokens, kSumPitch]
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int token = 8 * i + 2 * t + j % 2, row = 16 * half + j / 2 * 8 + g;
-        shares[(warp * kTokens + token) * kSumPitch + row] = sums[half][i][j];
-      }
-    }
-  }
-  __syncthreads();
-
-  const int row = threadIdx.x % kWarp, output = first_output + row;
-  if (row >= width || output >= outputs) return;
-  for (int token = warp; token < min(kTokens, tokens - first_token); token += kWarps) {
-    const auto total = [&](int i) {
-      float sum = 0;
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += shares[(w * kTokens + token) * kSumPitch + i];
-      return scales ? sum * scales[row_of(i)] : sum;
-    };
-    const int64_t at = first_token + token;
-    const float y = epilogue(total(row), epilogue.gated ? total(width + row) : 0.0f, at, output);
-    if (out_is_float) {
-      static_cast<float*>(out)[at * outputs + output] = y;
-    } else {
-      static_cast<T*>(out)[at * outputs + output] = T(y);
-    }
-  }
+  FinishBlock<T>(sums, scales, results);
 }
 
 template <class T, class W, int kTiles, int kDepth>
 void LaunchFewRows(Array out, Array x, Array weights, Array scales, Epilogue epilogue) {
-  const int tokens = x.shape[0], inputs = x.shape[1];
+  const int inputs = x.shape[1];
   Require(inputs == weights.shape[1] && inputs % 16 == 0, "x must be padded as the weights are");
-  const bool out_is_float = out.type == Type::kFloat32;
-  // Blocks that share weights are neighbours in the grid, so all but one find them in L2.
-  const dim3 grid(CeilDiv(tokens, 8 * kTiles),
-                  CeilDiv(epilogue.outputs, epilogue.gated ? kRows / 2 : kRows));
-  Launch(FewRowsKernel<T, W, kTiles, kDepth>, grid, kWarps * kWarp,
-         kWarps * 8 * kTiles * kSumPitch * sizeof(float),
-         out_is_float ? out.data : static_cast<void*>(Data<T>(out)), out_is_float, Data<T>(x, 16),
-         Data<W>(weights, 16), Data<float>(scales), tokens, inputs, epilogue);
+  const Results results = ResultsFor<T>(out, epilogue);
+  Launch(FewRowsKernel<T, W, kTiles, kDepth>, FewRowsGrid<kTiles>(results), kWarps * kWarp,
+         kShareBytes<kTiles>, results, Data<T>(x, 16), Data<W>(weights, 16), Data<float>(scales),
+         inputs);
 }
 
 constexpr int kElementwiseThreads = 256;

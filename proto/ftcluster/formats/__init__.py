@@ -1,8 +1,31 @@
-"""The formats that a weight can have."""
+"""The formats that a weight can have.
+
+A format says which tensors make up a weight in a checkpoint, and turns them, with no rounding,
+into the one form that the kernels know: a `Quantised`. So a new format needs no new kernel.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
 
 from ftcluster.formats.base import Plane, Shape
-from ftcluster.formats.floats import Floats
+from ftcluster.formats.floats import INT4, Floats
+from ftcluster.formats.gguf import GgufBlocks
+from ftcluster.formats.packed import PackedIntegers
+from ftcluster.formats.quantised import Quantised, Scheme
+from ftcluster.formats.scaled import ScaledBytes
 
-Format = Floats
+Format = Annotated[Floats | GgufBlocks | PackedIntegers | ScaledBytes, Field(discriminator="kind")]
 
-__all__ = ["Floats", "Format", "Plane", "Shape"]
+__all__ = [
+    "INT4",
+    "Floats",
+    "Format",
+    "GgufBlocks",
+    "PackedIntegers",
+    "Plane",
+    "Quantised",
+    "ScaledBytes",
+    "Scheme",
+    "Shape",
+]

@@ -1,11 +1,15 @@
 """What every format says about itself: its tensors in a checkpoint, and its size in memory."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from ftcluster.records import Frozen
 
 Shape = tuple[int, ...]
+Arrays = Mapping[str, NDArray[Any]]  # a weight's planes, with any floats as float32
 
 
 class Plane(NamedTuple):
@@ -17,6 +21,12 @@ class Plane(NamedTuple):
 
     shape: Shape
     steps: tuple[int, ...]
+
+    @classmethod
+    def of(cls, weight: Shape, steps: tuple[int, ...]) -> "Plane":
+        """With one value for each step of a weight."""
+        sizes = zip(weight, steps, strict=True)
+        return cls(tuple(-(-size // step) if step else 1 for size, step in sizes), steps)
 
 
 class BaseFormat(Frozen, ABC):
@@ -30,5 +40,5 @@ class BaseFormat(Frozen, ABC):
         """By what takes the place of "weight" at the end of the canonical name."""
 
     @abstractmethod
-    def held_bytes(self, shape: Shape) -> int:
-        """What a weight of this shape takes in a worker's memory."""
+    def held_bytes(self, shape: Shape, share: Shape) -> int:
+        """The memory that a worker needs for its share of a weight."""

@@ -4,14 +4,20 @@ import math
 from typing import Literal
 
 from ftcluster.formats.base import BaseFormat, Plane, Shape
+from ftcluster.formats.quantised import Scheme
 from ftcluster.records import DTYPE_BYTES, Dtype
+
+# What `quantization: int4` makes of them: 4.625 bits a weight.
+INT4 = Scheme(
+    bits=4, group=32, block=256, scale_dtype="bfloat16", factors=True, minimums=True, offsets=True
+)
 
 
 class Floats(BaseFormat):
     """Stored in any float dtype, and converted to `held_as` while it loads."""
 
     kind: Literal["floats"] = "floats"
-    held_as: Dtype | Literal["int8"]
+    held_as: Dtype | Literal["int8", "int4"]
 
     @property
     def name(self) -> str:
@@ -20,8 +26,10 @@ class Floats(BaseFormat):
     def planes(self, shape: Shape) -> dict[str, Plane]:
         return {"weight": Plane(shape, steps=(1,) * len(shape))}
 
-    def held_bytes(self, shape: Shape) -> int:
+    def held_bytes(self, shape: Shape, share: Shape) -> int:
+        if self.held_as == "int4":
+            return INT4.held_bytes(*share)
         if self.held_as == "int8":
-            rows, inputs = shape
+            rows, inputs = share
             return rows * inputs + 4 * (rows + 2 * inputs)  # with scales for both axes
-        return math.prod(shape) * DTYPE_BYTES[self.held_as]
+        return math.prod(share) * DTYPE_BYTES[self.held_as]

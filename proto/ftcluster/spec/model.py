@@ -1,6 +1,6 @@
 """A whole model, and its weights under their canonical names and with their formats."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from ftcluster.formats import Floats, Format
@@ -10,7 +10,7 @@ from ftcluster.spec.ends import Embedding, Head
 from ftcluster.spec.layer import LayerSpec
 from ftcluster.spec.weights import Weight
 
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "int4"]
 
 
 class ModelSpec(Frozen):
@@ -23,6 +23,7 @@ class ModelSpec(Frozen):
 
     dtype: Dtype  # of the matrices and the KV cache; the residual stream is always float32
     quantization: Quantization = "none"
+    formats: Mapping[str, Format] = {}  # by weight, where the checkpoint leaves no choice
 
     @property
     def prefix_marks(self) -> PrefixMarks | None:
@@ -56,6 +57,10 @@ class ModelSpec(Frozen):
     def _format_of(self, weight: Weight) -> Format:
         if len(weight.shape) == 1:
             return weight.format
-        if self.quantization == "int8" and weight.fewest_bits <= 8:
+        if weight.name in self.formats:
+            return self.formats[weight.name]
+        if self.quantization == "int4" and weight.fewest_bits <= 4:
+            return Floats(held_as="int4")
+        if self.quantization != "none" and weight.fewest_bits <= 8:
             return Floats(held_as="int8")
         return Floats(held_as=self.dtype)

@@ -40,7 +40,7 @@ class Weight(NamedTuple):
         return tuple(size // ranks if axis == self.split.axis else size for axis, size in axes)
 
     def bytes_on(self, ranks: int) -> int:
-        return self.format.held_bytes(self.shape_on(ranks))
+        return self.format.held_bytes(self.shape, self.shape_on(ranks))
 
 
 def projection(name: str, shape: Shape, split: Split, *, bias: bool) -> Iterator[Weight]:

@@ -92,6 +92,8 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, threadIdx.x ^ bits);
 }
 
+inline void __syncwarp() { __shfl_sync(~0u, 0, 0); }
+
 // Each hexadecimal digit of the selector picks one byte of the result from high:low.
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;

@@ -60,6 +60,15 @@ uint32_t RoundPair(float low, float high) {
   return std::bit_cast<uint16_t>(T(low)) | uint32_t{std::bit_cast<uint16_t>(T(high))} << 16;
 }
 
+template <class T>
+uint32_t FmaPair(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [](uint32_t word, int i) {
+    return float(std::bit_cast<T>(uint16_t(word >> 16 * i)));
+  };
+  return RoundPair<T>(fmaf(half(a, 0), half(b, 0), half(c, 0)),
+                      fmaf(half(a, 1), half(b, 1), half(c, 1)));
+}
+
 // Memory is touched here, where the sanitizers check bounds and alignment, not in the scheduler.
 inline uint4 LoadOnce(const void* global) { return *static_cast<const uint4*>(global); }
 

@@ -53,5 +53,5 @@ def fit_blocks(
                 return blocks
     raise UserError(
         f"GPU {gpu.index} has no memory left for a KV cache beside its weights: stop other "
-        "programs on it, give the worker a lower --memory, add a worker, or set quantization: int8"
+        "programs on it, give the worker a lower --memory, add a worker, or use a quantised model"
     )

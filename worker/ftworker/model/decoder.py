@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ftcluster.linux import return_freed_memory
 from ftcluster.spec import ModelSpec, Rotary
-from ftops.ops import Matrix, Ops, Rotation
+from ftops.matrix import Matrix
+from ftops.ops import Ops, Rotation
 from ftworker.model.batch import Batch
 from ftworker.model.layer import Layer
 from ftworker.model.loader import Loader

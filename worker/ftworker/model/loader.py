@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ftcluster import spec
+from ftcluster.formats import Floats
 from ftcluster.shards import Role, Shard, shards_of, weights_for
-from ftops.ops import Dense, Matrix, Norm, Ops, Source
+from ftops.matrix import Dense, Matrix, Source
+from ftops.ops import Norm, Ops
 
 ReadShard = Callable[[Shard], Tensor]
 
@@ -34,7 +38,7 @@ class Loader:
         """Stack projections into one matrix, so that they cost one pass over the input."""
         weights = [self._weights[f"{self._scope}{module}.weight"] for module in modules]
         biases = [bias for module in modules if (bias := self._bias(module)) is not None]
-        bias = torch.cat(biases) if biases else None
+        bias = torch.cat(biases) if biases else None  # all have one, or none has
         return self.ops.pack(list(map(self._source, weights)), bias, self.dtype, gated=gated)
 
     def norm(self, module: str, norm: spec.Norm | None) -> Norm | None:
@@ -53,7 +57,17 @@ class Loader:
         return self._planes(weight)["weight"].float()
 
     def _source(self, weight: spec.Weight) -> Source:
-        return Dense(self._planes(weight)["weight"], getattr(torch, weight.format.held_as))
+        planes = self._planes(weight)
+        if not isinstance(weight.format, Floats):
+            arrays = {kind: _array(plane) for kind, plane in planes.items()}
+            return weight.format.decode(arrays, weight.shape_on(self.role.ranks))
+        if weight.format.held_as == "int4":
+            return self.ops.round_to_int4(planes["weight"])
+        return Dense(planes["weight"], getattr(torch, weight.format.held_as))
 
     def _planes(self, weight: spec.Weight) -> dict[str, Tensor]:
         return {kind: self._read(shard) for kind, shard in shards_of(weight, self.role).items()}
+
+
+def _array(plane: Tensor) -> NDArray[Any]:
+    return (plane.float() if plane.is_floating_point() else plane).numpy()

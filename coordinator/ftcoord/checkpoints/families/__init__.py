@@ -27,11 +27,6 @@ _TEXT_GENERATORS = ("Model", "ForCausalLM", "ForConditionalGeneration")
 
 def architecture_of(config: Settings) -> Architecture:
     family = config.choice("model_type", FAMILIES)
-    if "quantization_config" in config:
-        raise config.refusal(
-            "quantization_config",
-            "quantized checkpoints are not supported; use the original with `quantization: int8`",
-        )
     classes = config.get("architectures", list[str], [])
     if classes and not any(name.endswith(_TEXT_GENERATORS) for name in classes):
         raise config.refusal("architectures", "only models that generate text can be served")

@@ -3,7 +3,7 @@
 from ftcluster.errors import UserError
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.tokenizers import chatglm, libraries
-from ftcoord.checkpoints.tokenizers.base import Tokenizer
+from ftcoord.checkpoints.tokenizers.base import Tokenizer, explained
 
 __all__ = ["Tokenizer", "load_tokenizer"]
 
@@ -19,16 +19,8 @@ _CODE_AND_DATA = (".py", ".json", ".model", ".tiktoken", ".txt", ".spm", ".vocab
 
 
 def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
-    try:
+    with explained(str(repository)):
         return _load(repository, trust_remote_code)
-    except UserError:
-        raise
-    except Exception as error:  # neither the libraries nor a checkpoint's code have error types
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"cannot load the tokenizer of {repository} ({type(error).__name__}: {cause}); "
-            "check that its files are whole, or set `tokenizer` to another source"
-        ) from None
 
 
 def _load(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:

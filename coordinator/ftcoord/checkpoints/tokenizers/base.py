@@ -9,9 +9,11 @@ from __future__ import annotations
 import codecs
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from ftcluster.errors import UserError
 from ftcoord.checkpoints.tokenizers.chat import ChatTemplate, Message, Tools
 from ftcoord.errors import InvalidArgument
 
@@ -25,6 +27,21 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+@contextmanager
+def explained(source: str) -> Iterator[None]:
+    """For loading a tokenizer. Neither the libraries nor a checkpoint's code have error types."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"cannot load the tokenizer of {source} ({type(error).__name__}: {cause}); "
+            "check that its files are whole, or set `tokenizer` to another source"
+        ) from None
 
 
 class Tokenizer(ABC):

@@ -19,14 +19,19 @@ _TOKEN_FLAGS = {"single_word", "lstrip", "rstrip", "normalized", "special"}
 
 class FastTokenizer(Tokenizer):
     def __init__(
-        self, backend: tokenizers.Tokenizer, end_ids: Iterable[int], template: ChatTemplate | None
+        self,
+        backend: tokenizers.Tokenizer,
+        end_ids: Iterable[int],
+        template: ChatTemplate | None,
+        size: int = 0,
     ) -> None:
+        """`size` is needed only where the ids have gaps."""
         self._backend = backend
         backend.no_truncation()  # a file may carry these two over from training
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
         special = {number: token.content for number, token in added.items() if token.special}
-        size = max(backend.get_vocab_size(), max(added, default=0) + 1)
+        size = max(size, backend.get_vocab_size(), max(added, default=0) + 1)
         super().__init__(size, special, end_ids, template)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -23,6 +23,9 @@ inline Vec Fma(Vec a, Vec b, Vec c) {
 }
 inline Vec Max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec Min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+inline BitVec LookUp(BitVec table, BitVec bytes) {
+  return BitVec(_mm256_shuffle_epi8(__m256i(table), __m256i(bytes)));
+}
 
 inline __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline void Store128(void* p, __m128i x) { _mm_storeu_si128(static_cast<__m128i*>(p), x); }
@@ -39,23 +42,52 @@ inline void Store(Bfloat16* p, Vec x) {
 }
 inline void Store(Half* p, Vec x) { Store128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+inline IntVec Widen(const int8_t* p) { return IntVec(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
+inline IntVec Widen(const uint8_t* p) { return IntVec(_mm256_cvtepu8_epi32(_mm_loadu_si64(p))); }
+inline BitVec WidenToWords(const int8_t* p) { return BitVec(_mm256_cvtepi8_epi16(Load128(p))); }
+
+inline __m256i BroadcastLane(const void* p) {
+  int32_t lane;
+  std::memcpy(&lane, p, sizeof lane);
+  return _mm256_set1_epi32(lane);
+}
+
 // Multiplies 16-bit pairs, because AVX2's product of bytes saturates.
 template <>
-struct Product<Quantised> {
+struct Product<Int8> {
   using Input = int16_t;
   using Sum = IntVec;
   static constexpr int kDepth = 2;
 
-  static __m256i Columns(const Quantised* p) { return _mm256_cvtepu8_epi16(Load128(p)); }
-  static __m256i Broadcast(const Input* p) {
-    int32_t lane;
-    std::memcpy(&lane, p, sizeof lane);
-    return _mm256_set1_epi32(lane);
-  }
+  static __m256i Columns(const Int8* p) { return _mm256_cvtepu8_epi16(Load128(p)); }
+  static __m256i Broadcast(const Input* p) { return BroadcastLane(p); }
   static Sum Add(Sum sum, __m256i columns, __m256i input) {
     sum += Sum(_mm256_madd_epi16(columns, input));
     asm("" : "+x"(sum));  // or GCC puts the additions off, and keeps the products on the stack
     return sum;
+  }
+};
+
+// Codes of up to six bits are too small to saturate it, so they get twice the products at a time.
+// Each lane holds two 16-bit sums, which may wrap around on the way as long as they end in range.
+enum class Narrow : uint8_t {};
+
+template <>
+struct Product<Narrow> {
+  using Input = int8_t;
+  using Sum = uint16_t __attribute__((vector_size(32)));
+  static constexpr int kDepth = 4;
+
+  static __m256i Columns(const Narrow* p) { return *reinterpret_cast<const __m256i_u*>(p); }
+  static __m256i Broadcast(const Input* p) { return BroadcastLane(p); }
+  static Sum Add(Sum sum, __m256i columns, __m256i input) {
+    sum += Sum(_mm256_maddubs_epi16(columns, input));
+    asm("" : "+x"(sum));
+    return sum;
+  }
+  // Each lane's two sums, times the two halves of `factors`, added up.
+  static IntVec Join(Sum sum, IntVec factors) {
+    return IntVec(_mm256_madd_epi16(__m256i(sum), __m256i(factors)));
   }
 };
 

@@ -30,6 +30,25 @@ inline Vec Fma(Vec a, Vec b, Vec c) {
 inline Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec Min(Vec a, Vec b) { return a < b ? a : b; }
 
+// Replaces each byte, which is below 16, by that byte of the table. Wider vectors repeat the table.
+inline BitVec LookUp(BitVec table, BitVec bytes) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  return BitVec(__builtin_shuffle(Bytes(table), Bytes(bytes)));
+}
+
+// From kLanes bytes, and from twice as many.
+template <class Byte>
+IntVec Widen(const Byte* p) {
+  return IntVec{p[0], p[1], p[2], p[3]};
+}
+inline BitVec WidenToWords(const int8_t* p) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  return BitVec(Shorts{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]});
+}
+
+// What holds a code of up to six bits. An instruction set may have a faster product for those.
+using Narrow = Int8;
+
 inline BitVec LoadWords(const void* p) {
   WordVec words;
   std::memcpy(&words, p, sizeof words);

@@ -1,0 +1,78 @@
+// The activations of a quantised `linear`. Each block of a token is rounded to integers from -127
+// to 127 with a scale of its own, unless the weights are floats. No scale spans two tokens.
+#pragma once
+
+#include "quantised/runs.h"
+
+namespace ftops::quantised {
+
+// One token's part of a span. They lie as [span][token], so a tile's rows are a constant apart.
+template <class Plain>
+struct alignas(64) Token {
+  static constexpr int kMost = kSpan / kUnit;
+
+  Product<Plain>::Input values[kSpan];
+  Runs<Plain>::Start starts[kMost];  // of each run: what cancels the centre of its codes
+  float scales[kMost];               // of each block
+  float sums[kMost];                 // of each group, negated, for the minimums to multiply
+};
+
+template <class Plain>
+void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<Plain>& token) {
+  const int centre = Centre(scheme);
+  const auto is_low = (LaneIndices() & 2) == 0;
+  std::ranges::fill(token.sums, 0);
+  for (int first = 0, block = 0; first < length; first += scheme.block, ++block) {
+    const int end = std::min(first + scheme.block, length);
+    Vec largest = Splat(1e-30f), poison = {};
+    for (int k = first; k < end; k += kLanes) {
+      largest = Max(Abs(Load(x + k)), largest);
+      poison += Load(x + k) * 0;  // so that a NaN reaches the result, as it would with floats
+    }
+    const float scale = ReduceMax(largest) / 127, inverse = 1 / scale;
+    token.scales[block] = scale + ReduceSum(poison);
+    for (int at = first; at < end; at += run) {
+      Vec sum = {};
+      for (int k = at; k < at + run; k += kLanes) {
+        const Vec integers = Round(Load(x + k) * inverse);
+        Store(token.values + k, integers);
+        sum += integers;
+      }
+      const int32_t all = ReduceSum(sum), low = centre ? ReduceSum(is_low ? sum : 0) : 0;
+      token.starts[at / run] = Runs<Plain>::StartOf(-centre * low, -centre * (all - low));
+      token.sums[at / scheme.group] -= scale * all;
+    }
+  }
+}
+
+template <class Plain>
+const Token<Plain>* Prepare(Pool& pool, Rows x, const Layout& layout, int run) {
+  const Scheme& scheme = layout.scheme;
+  thread_local Scratch<Token<Plain>> scratch;
+  Token<Plain>* tokens = scratch.Get(CeilDiv(layout.depth, kSpan) * x.count);
+  pool.RunRows(x.count, layout.depth, [&](int64_t t) {
+    for (int64_t first = 0; first < layout.depth; first += kSpan) {
+      const int length = layout.Length(first);
+      const float* values = x[t] + first;
+      alignas(64) float gathered[kSpan];
+      if (scheme.order || first + length > x.width) {
+        for (int64_t k = first; k < first + length; ++k) {
+          const int64_t input = k >= scheme.columns ? -1 : scheme.order ? scheme.order[k] : k;
+          gathered[k - first] = input < 0 ? 0 : x[t][input];
+        }
+        values = gathered;
+      }
+      Token<Plain>& token = tokens[first / kSpan * x.count + t];
+      if constexpr (std::same_as<Plain, Half>) {
+        std::copy_n(values, length, token.values);
+        std::ranges::fill(token.starts, 0);
+        std::ranges::fill(token.scales, kFloat8Scale);
+      } else {
+        RoundSpan(values, length, scheme, run, token);
+      }
+    }
+  });
+  return tokens;
+}
+
+}  // namespace ftops::quantised

@@ -1,0 +1,101 @@
+// Rounds a matrix to four bits, with no calibration data:
+//
+//   W[n][k] ≈ scale[n][b] * factor[n][g] * code[n][k] - minimum[n][b] * offset[n][g]
+//
+// Each group's step and lowest value are fitted by least squares, which clips an extreme weight
+// where that serves the others. They are then rounded to a byte each, and the codes chosen anew.
+
+#include <cmath>
+
+#include "kernels.h"
+#include "vec.h"
+
+namespace ftops::quantised {
+namespace {
+
+constexpr int kGroups = kInt4Block / kInt4Group, kFits = 4;
+
+// The values that a group's codes stand for: step * code - depth.
+struct Grid {
+  Vec Codes(Vec w) const {
+    const float inverse = step > 0 ? 1 / step : 0;
+    return Round(Min(Max((w + depth) * inverse, Vec{}), Splat(15)));
+  }
+
+  float step, depth;
+};
+
+Grid Fit(const float* w) {
+  Vec highest = {}, deepest = {}, sum = {};
+  for (int k = 0; k < kInt4Group; k += kLanes) {
+    highest = Max(Load(w + k), highest);
+    deepest = Max(-Load(w + k), deepest);
+    sum += Load(w + k);
+  }
+  const float depth = ReduceMax(deepest), mean = ReduceSum(sum) / kInt4Group;
+  Grid grid{(ReduceMax(highest) + depth) / 15, depth};
+  for (int fit = 0; fit < kFits; ++fit) {
+    Vec codes = {}, squares = {}, products = {};
+    for (int k = 0; k < kInt4Group; k += kLanes) {
+      const Vec code = grid.Codes(Load(w + k));
+      codes += code;
+      squares = Fma(code, code, squares);
+      products = Fma(code, Load(w + k) - mean, products);
+    }
+    const float mean_code = ReduceSum(codes) / kInt4Group;
+    const float variation = ReduceSum(squares) - kInt4Group * mean_code * mean_code;
+    const float step = ReduceSum(products) / variation;
+    if (!(variation > 0.5f && step * mean_code >= mean)) break;  // a depth cannot be negative
+    grid = {step, step * mean_code - mean};
+  }
+  return grid;
+}
+
+// Stores, as a bfloat16, a unit of which `largest` is at most `count`, and returns it.
+float StoreUnit(float largest, int count, void* plane, int64_t at) {
+  const uint32_t bits = (std::bit_cast<uint32_t>(largest / count) + 0xffff) >> 16;
+  static_cast<uint16_t*>(plane)[at] = bits;
+  return std::bit_cast<float>(bits << 16);
+}
+
+template <class Source>
+void RoundRow(const Source* weight, int64_t row, int64_t inputs, const Planes& planes) {
+  const int64_t blocks = CeilDiv(inputs, kInt4Block), groups = CeilDiv(inputs, kInt4Group);
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t first = row * inputs + block * kInt4Block;
+    const int count = std::min<int64_t>(kInt4Block, inputs - block * kInt4Block);
+    alignas(64) float w[kInt4Block];
+    Convert(weight + first, count, w, kInt4Block);
+
+    Grid grids[kGroups], largest = {};
+    for (int g = 0; g < kGroups; ++g) {
+      grids[g] = Fit(w + g * kInt4Group);
+      largest = {std::max(largest.step, grids[g].step), std::max(largest.depth, grids[g].depth)};
+    }
+    const float scale = StoreUnit(largest.step, 127, planes.scales, row * blocks + block);
+    const float minimum = StoreUnit(largest.depth, 255, planes.minimums, row * blocks + block);
+
+    for (int g = 0; g * kInt4Group < count; ++g) {
+      const auto multiple = [](float x, float unit) { return x > 0 ? std::lround(x / unit) : 0; };
+      const int64_t at = row * groups + block * kGroups + g;
+      planes.factors[at] = multiple(grids[g].step, scale);
+      planes.offsets[at] = multiple(grids[g].depth, minimum);
+      const Grid grid{scale * planes.factors[at], minimum * planes.offsets[at]};
+      for (int k = g * kInt4Group; k < std::min(count, (g + 1) * kInt4Group); k += kLanes) {
+        Store(planes.codes + first + k, grid.Codes(Load(w + k)), count - k);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void RoundToInt4(Pool& pool, const void* weight, Dtype weight_dtype, int64_t rows, int64_t inputs,
+                 const Planes& planes) {
+  WithFloatType(weight_dtype, [&]<class Source>(Source) {
+    const auto* source = static_cast<const Source*>(weight);
+    pool.RunRows(rows, inputs, [&](int64_t row) { RoundRow(source, row, inputs, planes); });
+  });
+}
+
+}  // namespace ftops::quantised
