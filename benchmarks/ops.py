@@ -51,7 +51,9 @@ def linear(given: Inputs, int8: bool) -> Iterator[Workload]:
     matrices = [
         given.pack(weight, gated=len(weight) == 2 * MLP, int8=int8) for weight in weights * LAYERS
     ]
-    size = sum(matrix.data.nbytes for matrix in matrices)  # as held, so GB/s is memory's own
+    size = sum(
+        matrix.pieces[0].data.nbytes for matrix in matrices
+    )  # as held, so GB/s is memory's own
     for tokens in (1, 4, 8, 16, 32, 128, 512):
         x = {width: given.activations(tokens, width) for width in (HIDDEN, MLP)}
         calls = [

@@ -41,8 +41,7 @@ def random_quantised(name: str, rows: int, inputs: int, extreme: bool = False) -
             planes[kind] = random.integers(-(2**31), 2**31, plane.shape, np.int32)
         else:
             planes[kind] = random.integers(0, 256, plane.shape, np.uint8)
-    with np.errstate(invalid="ignore"):  # random bytes make any scales, which are replaced
-        matrix = format.decode(planes, (rows, inputs))
+    matrix = format.decode(planes, (rows, inputs))  # with wild scales, which are replaced
 
     scheme, codes = matrix.scheme, matrix.codes
     if extreme:

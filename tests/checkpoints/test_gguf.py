@@ -65,13 +65,13 @@ def test_no_type_or_architecture_goes_untested():
     assert set(ARCHITECTURES.values()) == set(architectures.ARCHITECTURES)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # some scales are not finite
 @pytest.mark.parametrize("kind", QUANTISED)
 def test_any_bytes_decode_to_the_very_values_that_the_gguf_package_gives(ops, kind):
-    format, shape = GgufBlocks(type=kind), (150, 2048)  # more than is decoded at a time
+    format, shape = GgufBlocks(type=kind), (150, 8192)  # more than is decoded at a time
     data = np.random.default_rng(0).integers(0, 256, format.planes(shape)["weight"].shape, np.uint8)
-    with np.errstate(all="ignore"):
-        expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
-        decoded = format.decode({"weight": data}, shape)
+    expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
+    decoded = format.decode({"weight": data}, shape)
     held = ops.embed(ops.pack([decoded], None, torch.float16), torch.arange(150, dtype=torch.int32))
     finite = expected.isfinite()
     assert finite.float().mean() > 0.8
@@ -80,12 +80,13 @@ def test_any_bytes_decode_to_the_very_values_that_the_gguf_package_gives(ops, ki
 
 
 @pytest.mark.parametrize("variant", SETTINGS)
-def test_a_family_in_mixed_types_matches_transformers(ops, tmp_path, variant):
+def test_a_family_in_mixed_types_matches_transformers(ops, tmp_path, variant, caplog):
     settings = json.loads(json.dumps(SETTINGS[variant]))
     folder = wide_checkpoint(variant.partition("-")[0], tmp_path / "reference", **settings)
     first = list(SETTINGS).index(variant) % len(EVERY_TYPE)
     path = write_gguf(folder, tmp_path / "model.gguf", EVERY_TYPE[first:] + EVERY_TYPE[:first])
     assert_serves_as(path, folder, ops)
+    assert "has no use for" not in caplog.text
     assert describe_checkpoint(Config(model=str(path))).weights() == open_model(path).spec.weights()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ftcluster.errors import UserError
 from ftops.cases import CASES
 from ftops.check import check
-from ftops.cpu import INSTRUCTION_SETS, CpuOps, supported_instruction_sets
+from ftops.cpu import CpuOps
 from ftops.reference import dequantise
 from ftops.samples import FORMATS, random_quantised
 from ftops.scenarios import Inputs, Sequences
@@ -21,13 +21,6 @@ from tests.support.cluster import wait_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 OPS = sorted({case.op for case in CASES})
-
-
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
-def ops(request):
-    if request.param not in supported_instruction_sets():
-        pytest.skip(f"this CPU cannot run {request.param}")
-    return CpuOps(1, isa=request.param)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -25,6 +25,8 @@ _SURPLUS = re.compile(
     r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|^lm_head\.weight$"
     # What quantisers save for rounding the activations and the cache, and for themselves.
     r"|\.(input|output|activation|k|v|kv)_(scale|scale_ub|zero_point)$|\.weight_shape$"
+    # GGUF's rotary tables, which are part of the spec.
+    r"|^rope_\w+\.weight$"
 )
 _COMPARED_BYTES = 4 << 20
 

@@ -87,9 +87,9 @@ Scheme ToScheme(const Fields& fields, Tensor scales, int64_t columns) {
   const auto flag = [&](const char* name) { return fields[name].cast<bool>(); };
   const auto table = fields["table"].cast<ffi::Array<int>>();
   Scheme scheme{.bits = number("bits"),
-                .zero = number("zero"),
                 .group = number("group"),
                 .block = number("block"),
+                .zero = number("zero"),
                 .is_float = flag("is_float"),
                 .has_table = !table.empty(),
                 .scale_dtype = FloatDtype(scales.dtype(), "scales"),
@@ -103,6 +103,7 @@ Scheme ToScheme(const Fields& fields, Tensor scales, int64_t columns) {
           256 % scheme.block == 0 && scheme.block % scheme.group == 0)
       << "no kernel takes this scheme";
   std::copy(table.begin(), table.end(), scheme.table);
+  if (scheme.has_table) scheme.zero = -std::ranges::min(scheme.table);
   return scheme;
 }
 

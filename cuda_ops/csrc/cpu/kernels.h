@@ -13,7 +13,8 @@ enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
 
 // ftcluster.formats.Scheme, which explains the fields. quantised/layout.h describes the layout.
 struct Scheme {
-  int bits, zero, group, block;
+  int bits, group, block;
+  int zero;  // what makes every T[code] unsigned, also with a table
   bool is_float, has_table;
   int8_t table[16];
   Dtype scale_dtype;

@@ -17,7 +17,14 @@ void PrepareHead(const float* head, int64_t head_size, const Norm& norm, const R
       Store(out + c, Load(head + c, head_size - c), head_size - c);
   }
   const float *cos = rotation.angles + token * 2 * rotation.pairs, *sin = cos + rotation.pairs;
-  for (int64_t first = 0; first < rotation.pairs; first += rotation.stride) {
+  int64_t first = 0;
+  for (; rotation.stride == 1 && first + kLanes / 2 <= rotation.pairs; first += kLanes / 2) {
+    const Vec c = FromLanes([&](int i) { return cos[first + i / 2]; });
+    const Vec s = FromLanes([&](int i) { return sin[first + i / 2]; });
+    const Vec pairs = Load(out + 2 * first);
+    Store(out + 2 * first, pairs * c + Exchange<1>(pairs) * (LaneIndices() & 1 ? s : -s));
+  }
+  for (; first < rotation.pairs; first += rotation.stride) {
     float *us = out + 2 * first, *vs = us + rotation.stride;
     int64_t i = 0;
     for (; i + kLanes <= rotation.stride; i += kLanes) {

@@ -31,6 +31,8 @@ template <int kLocality>
   asm volatile("");  // or GCC drops the calls of any function that does nothing but prefetch
 }
 
+// Into the first-level cache.
+inline void PrefetchNear(const void* p) { Hint<3>(p); }
 // Into the second-level cache.
 inline void Prefetch(const void* p) { Hint<2>(p); }
 // Into the first-level cache alone, which leaves the others to the KV cache and the interpreter.

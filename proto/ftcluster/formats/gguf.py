@@ -13,7 +13,7 @@ Bytes = NDArray[np.uint8]  # with a row for each block
 Planes = dict[str, NDArray[Any]]
 
 # Decoded at a time, so that the steps in between stay in the CPU's cache.
-_CHUNK_WEIGHTS = 1 << 18
+_CHUNK_WEIGHTS = 1 << 20
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

@@ -57,8 +57,9 @@ class ModelSpec(Frozen):
     def _format_of(self, weight: Weight) -> Format:
         if len(weight.shape) == 1:
             return weight.format
-        if weight.name in self.formats:
-            return self.formats[weight.name]
+        if fixed := self.formats.get(weight.name):
+            widened = isinstance(fixed, Floats) and self.dtype == "float32"  # which loses nothing
+            return Floats(held_as="float32") if widened else fixed
         if self.quantization == "int4" and weight.fewest_bits <= 4:
             return Floats(held_as="int4")
         if self.quantization != "none" and weight.fewest_bits <= 8:

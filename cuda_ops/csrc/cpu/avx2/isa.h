@@ -85,6 +85,10 @@ struct Product<Narrow> {
     asm("" : "+x"(sum));
     return sum;
   }
+  static IntVec InBothHalves(IntVec values) {
+    const BitVec low_twice = 0x01000100 + 0x04040404 * BitVec{0, 1, 2, 3, 0, 1, 2, 3};
+    return IntVec(LookUp(BitVec(values), low_twice));
+  }
   // Each lane's two sums, times the two halves of `factors`, added up.
   static IntVec Join(Sum sum, IntVec factors) {
     return IntVec(_mm256_madd_epi16(__m256i(sum), __m256i(factors)));

@@ -1,7 +1,7 @@
 // How the codes of a unit are packed, and how they are unpacked in registers.
 //
 // Unpacked, a unit is what a tile reads: [kUnit / kDepth][kTileColumns][kDepth] of `Plain`, which
-// for integers is T[code] + Zero(scheme), an unsigned byte. Packed, its bytes are cut into planes
+// for integers is T[code] + scheme.zero, an unsigned byte. Packed, its bytes are cut into planes
 // of 8, 4, 2 and 1 bits, whichever add up to the width. One vector of a plane of w bits holds those
 // bits of 8 / w consecutive plain vectors, so unpacking needs only shifts and masks.
 #pragma once
@@ -22,10 +22,6 @@ inline void StoreBits(void* bytes, int i, BitVec bits) {
 
 inline constexpr int kByteVecs = kUnit * kTileColumns / sizeof(Vec);  // of a unit, at a byte a code
 
-inline int Zero(const Scheme& scheme) {
-  return scheme.has_table ? -*std::ranges::min_element(scheme.table) : scheme.zero;
-}
-
 // Calls f(bits, first vector, lowest bit) on each plane of a code, with constants.
 template <int kBits, class F>
 [[gnu::always_inline]] inline void ForEachPlane(F f) {
@@ -43,7 +39,7 @@ struct Integers {
   explicit Integers(const Scheme& scheme) {
     uint8_t bytes[sizeof table];
     for (size_t i = 0; kHasTable && i < sizeof table; ++i)
-      bytes[i] = scheme.table[i % 16] + Zero(scheme);
+      bytes[i] = scheme.table[i % 16] + scheme.zero;
     if (kHasTable) std::memcpy(&table, bytes, sizeof table);
   }
 

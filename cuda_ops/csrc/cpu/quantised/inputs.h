@@ -18,6 +18,15 @@ struct alignas(64) Token {
 };
 
 template <class Plain>
+struct Inputs {
+  // Of the span that starts at input k.
+  Token<Plain>* At(int64_t k, int64_t token) const { return tokens + k / kSpan * count + token; }
+
+  Token<Plain>* tokens;
+  int64_t count;
+};
+
+template <class Plain>
 void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<Plain>& token) {
   const int centre = Centre(scheme);
   const auto is_low = (LaneIndices() & 2) == 0;
@@ -46,10 +55,10 @@ void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<
 }
 
 template <class Plain>
-const Token<Plain>* Prepare(Pool& pool, Rows x, const Layout& layout, int run) {
+Inputs<Plain> Prepare(Pool& pool, Rows x, const Layout& layout, int run) {
   const Scheme& scheme = layout.scheme;
   thread_local Scratch<Token<Plain>> scratch;
-  Token<Plain>* tokens = scratch.Get(CeilDiv(layout.depth, kSpan) * x.count);
+  const Inputs<Plain> inputs{scratch.Get(CeilDiv(layout.depth, kSpan) * x.count), x.count};
   pool.RunRows(x.count, layout.depth, [&](int64_t t) {
     for (int64_t first = 0; first < layout.depth; first += kSpan) {
       const int length = layout.Length(first);
@@ -62,7 +71,7 @@ const Token<Plain>* Prepare(Pool& pool, Rows x, const Layout& layout, int run) {
         }
         values = gathered;
       }
-      Token<Plain>& token = tokens[first / kSpan * x.count + t];
+      Token<Plain>& token = *inputs.At(first, t);
       if constexpr (std::same_as<Plain, Half>) {
         std::copy_n(values, length, token.values);
         std::ranges::fill(token.starts, 0);
@@ -72,7 +81,7 @@ const Token<Plain>* Prepare(Pool& pool, Rows x, const Layout& layout, int run) {
       }
     }
   });
-  return tokens;
+  return inputs;
 }
 
 }  // namespace ftops::quantised

@@ -21,16 +21,16 @@ struct Layout {
   explicit Layout(const Scheme& scheme)
       : scheme(scheme),
         depth(RoundUp(scheme.columns, kLongestRun)),
-        unit_bytes(kUnit * kTileColumns * scheme.bits / 8),
-        scale_bytes(scheme.scale_dtype == Dtype::kFloat32 ? 4 : 2) {
-    const int per_block = kSpan / scheme.block * kTileColumns * scale_bytes;
-    const int per_group = kSpan / scheme.group * kTileColumns;
-    minimums = scheme.minimums ? per_block : 0;  // with none, the offsets count in scales
-    factors = minimums + per_block;
-    offsets = factors + (scheme.factors && !scheme.nibbles ? per_group : 0);
-    codes = RoundUp(offsets + (scheme.offsets ? per_group : 0), sizeof(Vec));
-    span_bytes = codes + kSpan / kUnit * unit_bytes;
-    panel_bytes = CeilDiv(depth, kSpan) * codes + depth / kUnit * unit_bytes;
+        blocks(kSpan / scheme.block),
+        groups(kSpan / scheme.group) {
+    const int block_plane = blocks * kTileColumns * (scheme.scale_dtype == Dtype::kFloat32 ? 4 : 2);
+    const int group_plane = groups * kTileColumns;
+    minimums = scheme.minimums ? block_plane : 0;  // with none, the offsets count in scales
+    factors = minimums + block_plane;
+    offsets = factors + (scheme.factors && !scheme.nibbles ? group_plane : 0);
+    codes = RoundUp(offsets + (scheme.offsets ? group_plane : 0), sizeof(Vec));
+    span_bytes = codes + kSpan * kTileColumns * scheme.bits / 8;
+    panel_bytes = CeilDiv(depth, kSpan) * codes + depth * kTileColumns * scheme.bits / 8;
   }
 
   char* Panel(const Matrix& matrix, int64_t panel) const {
@@ -40,30 +40,34 @@ struct Layout {
   int Length(int64_t k) const { return std::min<int64_t>(kSpan, depth - k); }
   bool subtracts() const { return scheme.minimums || scheme.offsets; }
 
-  // These read a vector of a span's header. `at` is (block or group) * kTileColumns + column.
   template <class Scale>
-  Vec Scales(const char* span, int at) const {
-    return Load(reinterpret_cast<const Scale*>(span) + at);
+  const Scale* Scales(const char* span) const {
+    return reinterpret_cast<const Scale*>(span);
   }
   template <class Scale>
-  Vec Minimums(const char* span, int at) const {
-    return Scales<Scale>(span + minimums, at);
+  const Scale* Minimums(const char* span) const {
+    return Scales<Scale>(span + minimums);
   }
-  IntVec Factors(const char* span, int at) const {
-    if (!scheme.factors) return IntVec{} + 1;
-    const IntVec values = Widen(reinterpret_cast<const int8_t*>(span + factors) + at);
-    return scheme.nibbles ? values & 15 : values;
+  // These call f with a function from a place in the plane to the vector that starts there.
+  template <class F>
+  void WithFactors(const char* span, F f) const {
+    const auto* plane = reinterpret_cast<const int8_t*>(span + factors);
+    if (!scheme.factors) return f([](int) { return IntVec{} + 1; });
+    if (scheme.nibbles) return f([plane](int at) { return Widen(plane + at) & 15; });
+    f([plane](int at) { return Widen(plane + at); });
   }
-  IntVec Offsets(const char* span, int at) const {
-    if (!scheme.offsets) return IntVec{} + 1;
-    const IntVec values = Widen(reinterpret_cast<const uint8_t*>(span + offsets) + at);
-    return scheme.nibbles ? values >> 4 : values;
+  template <class F>
+  void WithOffsets(const char* span, F f) const {
+    const auto* plane = reinterpret_cast<const uint8_t*>(span + offsets);
+    if (!scheme.offsets) return f([](int) { return IntVec{} + 1; });
+    if (scheme.nibbles) return f([plane](int at) { return Widen(plane + at) >> 4; });
+    f([plane](int at) { return Widen(plane + at); });
   }
 
   const Scheme scheme;
   const int64_t depth;
-  const int unit_bytes, scale_bytes;
-  int minimums, factors, offsets, codes;  // where they start in a span
+  const int blocks, groups;               // of a span
+  int minimums, factors, offsets, codes;  // where they start in it
   int64_t span_bytes, panel_bytes;
 };
 

@@ -76,7 +76,7 @@ void ReadRow(const Codes& codes, const Layout& layout, const Matrix& table, int6
              float* out) {
   using Plain = Codes::Plain;
   const Scheme& scheme = layout.scheme;
-  const int column = row % kTileColumns, lane = column % kLanes, zero = Zero(scheme);
+  const int column = row % kTileColumns, lane = column % kLanes, zero = scheme.zero;
   alignas(64) Plain plain[kSpan * kTileColumns] = {};
   const char* span = layout.Panel(table, row / kTileColumns);
   for (int64_t first = 0; first < scheme.columns; first += kSpan, span += layout.span_bytes) {
@@ -85,10 +85,10 @@ void ReadRow(const Codes& codes, const Layout& layout, const Matrix& table, int6
     for (int start = 0; start < count; start += kUnit) {
       const int block = start / scheme.block * kTileColumns + column - lane;
       const int group = start / scheme.group * kTileColumns + column - lane;
-      const float scale =
-          layout.Scales<Scale>(span, block)[lane] * layout.Factors(span, group)[lane];
-      const float minimum =
-          layout.Minimums<Scale>(span, block)[lane] * layout.Offsets(span, group)[lane];
+      float scale = Load(layout.Scales<Scale>(span) + block)[lane];
+      float minimum = Load(layout.Minimums<Scale>(span) + block)[lane];
+      layout.WithFactors(span, [&](auto factors) { scale *= factors(group)[lane]; });
+      layout.WithOffsets(span, [&](auto offsets) { minimum *= offsets(group)[lane]; });
       for (int k = start; k < std::min(start + kUnit, count); ++k) {
         float value;
         if constexpr (std::same_as<Plain, Half>) {

@@ -16,7 +16,7 @@ struct Shape {
 
 // What is taken from the plain codes before they are summed. Five-bit codes that count from 0 would
 // overflow a 16-bit sum, so their middle is taken instead, and the minimums make up for it.
-inline int Centre(const Scheme& scheme) { return scheme.bits == 5 ? 16 : Zero(scheme); }
+inline int Centre(const Scheme& scheme) { return scheme.bits == 5 ? 16 : scheme.zero; }
 
 // Calls f.operator()<shape>().
 template <class Codes, class F>
@@ -54,7 +54,7 @@ struct Runs {
   }
   static Weighted Factor(IntVec factor) {
     if constexpr (kHalves) {
-      return IntVec(BitVec(factor) << 16 | (BitVec(factor) & 0xffff));
+      return P::InBothHalves(factor);
     } else {
       return ToFloats(factor);
     }
