@@ -1,11 +1,13 @@
 """Times each op on the shapes of SmolLM2-360M, with random weights.
 
-    python benchmarks/ops.py --threads 2 --dtype bfloat16 [--int8] [--gpu 0] [linear attend ...]
+    python benchmarks/ops.py [--dtype float16] [--format Q4_K] [--gpu 0] [linear attend ...]
 
 A line times a pass over all 32 layers, so weights and KV come from memory as they do in service.
+The rows of a checkpoint's quantised format are lengthened to whole blocks.
 """
 
 import argparse
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,10 +17,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ftcluster.formats.quantised import LONGEST_BLOCK
 from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
-from ftops.matrix import Matrix
+from ftops.matrix import Dense, Matrix, Source
 from ftops.ops import Ops
+from ftops.samples import FORMATS, random_quantised
 from ftops.scenarios import Inputs, Sequences
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 32, 960, 2560, 49152
@@ -33,38 +37,47 @@ class Workload(NamedTuple):
     flops: int = 0
 
 
-def pack(given: Inputs, int8: bool) -> Iterator[Workload]:
-    weight = given.host(2 * MLP, HIDDEN).to(given.dtype)
+def source(given: Inputs, format: str | None, rows: int, inputs: int) -> Source:
+    if format in FORMATS:
+        return random_quantised(format, rows, inputs + -inputs % LONGEST_BLOCK)
+    weight = given.host(rows, inputs).to(given.dtype) / 30
+    if format == "int4":
+        return given.ops.round_to_int4(weight)
+    return Dense(weight, torch.int8 if format == "int8" else given.dtype)
+
+
+def pack(given: Inputs, format: str | None) -> Iterator[Workload]:
+    weight = source(given, format, 2 * MLP, HIDDEN)
     kept: list[Matrix] = []  # so that every call pays for fresh memory
 
     def call() -> Tensor:
-        kept.append(given.pack(weight, int8=int8))
+        kept.append(given.ops.pack([weight], None, given.dtype))
         del kept[:-10]
-        return kept[-1].data
+        return kept[-1].pieces[0].data
 
-    yield Workload("100 MB", [call] * 10, 10 * weight.nbytes)
+    yield Workload("50M weights", [call] * 10, 10 * call().nbytes)
 
 
-def linear(given: Inputs, int8: bool) -> Iterator[Workload]:
+def linear(given: Inputs, format: str | None) -> Iterator[Workload]:
     layer = [(QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * MLP, HIDDEN), (HIDDEN, MLP)]
-    weights = [given.host(*shape).to(given.dtype) / 30 for shape in layer]
+    weights = [source(given, format, *shape) for shape in layer]
     matrices = [
-        given.pack(weight, gated=len(weight) == 2 * MLP, int8=int8) for weight in weights * LAYERS
+        given.ops.pack([weight], None, given.dtype, gated=weight.shape[0] == 2 * MLP)
+        for weight in weights * LAYERS
     ]
-    size = sum(
-        matrix.pieces[0].data.nbytes for matrix in matrices
-    )  # as held, so GB/s is memory's own
+    # As they are held, so that the rate is memory's own.
+    size = sum(matrix.pieces[0].data.nbytes for matrix in matrices)
     for tokens in (1, 4, 8, 16, 32, 128, 512):
-        x = {width: given.activations(tokens, width) for width in (HIDDEN, MLP)}
+        x = {width: given.activations(tokens, width) for _, width in (w.shape for w in weights)}
         calls = [
             partial(given.ops.linear, x[m.inputs], m, given.working, "silu" if m.gated else None)
             for m in matrices
         ]
-        flops = 2 * tokens * LAYERS * sum(weight.numel() for weight in weights)
+        flops = 2 * tokens * LAYERS * sum(math.prod(weight.shape) for weight in weights)
         yield Workload(f"{tokens} rows", calls, size, flops)
 
 
-def attend(given: Inputs, int8: bool) -> Iterator[Workload]:
+def attend(given: Inputs, format: str | None) -> Iterator[Workload]:
     for rows, past, tokens in (
         (1, 160, 1),
         (16, 160, 1),
@@ -86,7 +99,7 @@ def attend(given: Inputs, int8: bool) -> Iterator[Workload]:
         )
 
 
-def sample(given: Inputs, int8: bool) -> Iterator[Workload]:
+def sample(given: Inputs, format: str | None) -> Iterator[Workload]:
     ops, scores = given.ops, given.scores(1, VOCABULARY, "plain")
     for name, settings in {
         "greedy": (0.0, 0, 1.0, 0.0),
@@ -121,7 +134,7 @@ def main() -> None:
     parser.add_argument("--gpu", type=int, help="use this GPU instead of the CPU")
     parser.add_argument("--threads", type=int, default=len(cores))
     parser.add_argument("--dtype", default="bfloat16", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--format", choices=["int8", "int4", *FORMATS], help="of the weights")
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each line")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
@@ -131,7 +144,7 @@ def main() -> None:
     ops = CpuOps(args.threads, cores) if args.gpu is None else CudaOps(args.gpu)
     print(f"{ops.name + ' kernels':32}{'ms':>10}{'GB/s':>10}{'GFLOP/s':>10}")
     for group in args.groups:
-        for workload in GROUPS[group](Inputs(ops, getattr(torch, args.dtype)), args.int8):
+        for workload in GROUPS[group](Inputs(ops, getattr(torch, args.dtype)), args.format):
             seconds = best_seconds(ops, workload, args.seconds)
             flops = f"{workload.flops / seconds / 1e9:.0f}" if workload.flops else ""
             print(

@@ -102,6 +102,9 @@ Scheme ToScheme(const Fields& fields, Tensor scales, int64_t columns) {
           table.size() <= 16 && scheme.group >= 16 && scheme.block >= scheme.group &&
           256 % scheme.block == 0 && scheme.block % scheme.group == 0)
       << "no kernel takes this scheme";
+  const bool is_centred = scheme.zero == 1 << (scheme.bits - 1);
+  REQUIRE(scheme.bits < 5 || scheme.bits > 6 || is_centred || scheme.minimums || scheme.offsets)
+      << "codes of five or six bits must be centred, or have minimums";
   std::copy(table.begin(), table.end(), scheme.table);
   if (scheme.has_table) scheme.zero = -std::ranges::min(scheme.table);
   return scheme;

@@ -14,9 +14,11 @@ struct Shape {
   bool is_block = false;  // a run is a whole block, and has no factor
 };
 
-// What is taken from the plain codes before they are summed. Five-bit codes that count from 0 would
-// overflow a 16-bit sum, so their middle is taken instead, and the minimums make up for it.
-inline int Centre(const Scheme& scheme) { return scheme.bits == 5 ? 16 : scheme.zero; }
+// What is taken from the plain codes before they are summed. Codes of five or six bits that count
+// from 0 would overflow a 16-bit sum, so their middle is taken, and the minimums make up for it.
+inline int Centre(const Scheme& scheme) {
+  return scheme.bits == 5 || scheme.bits == 6 ? 1 << (scheme.bits - 1) : scheme.zero;
+}
 
 // Calls f.operator()<shape>().
 template <class Codes, class F>
