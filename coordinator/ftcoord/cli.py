@@ -1,8 +1,10 @@
 """The `ftcoord` command."""
 
 import asyncio
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from typer import Option
@@ -12,12 +14,17 @@ from ftcluster.errors import UserError
 from ftcluster.logs import setup_logging
 from ftcluster.sizes import parse_bytes
 from ftcoord.checkpoints import open_checkpoint
+from ftcoord.checkpoints.outages import HubDown, wait_out
 from ftcoord.config import Config
 from ftcoord.config_file import load_config
 from ftcoord.daemon import Daemon
 from ftcoord.plan import describe_plan
 
 app = typer.Typer(add_completion=False)
+
+T = TypeVar("T")
+
+_HUB_ATTEMPTS = 9  # about two minutes, for the commands that someone waits for
 
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A cluster.yaml.")]
 Model = Annotated[
@@ -50,15 +57,24 @@ def plan(
 ) -> None:
     """Show the split and the memory that each stage needs, without fetching weights."""
     memories = [parse_bytes(text) for text in memory.split(",")]
-    print(describe_plan(_load(file, model, settings), memories))
+    config = _load(file, model, settings)
+    print(_patiently(lambda: describe_plan(config, memories)))
 
 
 @app.command()
 def fetch(file: ConfigFile = None, model: Model = None, settings: Settings = None) -> None:
     """Fill the cache and exit, so that the cluster can start offline."""
     config = _load(file, model, settings)
-    open_checkpoint(config, lambda _: None)
+    _patiently(lambda: open_checkpoint(config, lambda _: None))
     print(f"{config.name} is in the cache")
+
+
+def _patiently(attempt: Callable[[], T]) -> T:
+    try:
+        return wait_out(attempt, lambda _: None, _HUB_ATTEMPTS)
+    except HubDown as trouble:
+        print(f"ftcoord: error: {trouble}", file=sys.stderr)
+        raise SystemExit(1) from None
 
 
 def _load(file: Path | None, model: str | None, settings: list[str] | None) -> Config:

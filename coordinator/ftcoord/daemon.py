@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import Coroutine
+from functools import partial
 
 import grpc
 
@@ -15,6 +16,7 @@ from ftcluster.security import AsyncGuard, Gate, cluster_rule
 from ftcluster.v1.cluster_pb2_grpc import add_MembershipServicer_to_server
 from ftcoord.api.server import ApiServer
 from ftcoord.checkpoints import open_checkpoint
+from ftcoord.checkpoints.outages import wait_out
 from ftcoord.cluster.cluster import Cluster
 from ftcoord.cluster.local import run_local_worker
 from ftcoord.cluster.membership import Membership
@@ -80,7 +82,8 @@ class Daemon:
         def report(doing: str) -> None:
             service.opening = doing
 
-        checkpoint = await asyncio.to_thread(open_checkpoint, self._config, report)
+        attempt = partial(open_checkpoint, self._config, report)
+        checkpoint = await asyncio.to_thread(wait_out, attempt, report)
         service.cluster = Cluster(self._config, checkpoint, self._readiness.set)
         gc.freeze()  # or each full collection would stall the streams to walk all that is imported
         self._cluster.set_result(service.cluster)

@@ -18,6 +18,8 @@ NAME = "acme/tiny"
 # Some network file systems grant every lock at once.
 USELESS_LOCKS = "import fcntl; fcntl.flock = lambda *_: None"
 
+NO_PAUSES = "from ftcoord.checkpoints import outages; outages._FIRST_PAUSE_S = 0"
+
 
 def ftcoord_after(prelude):
     """The command, inside a host program that first runs `prelude`."""
@@ -44,6 +46,8 @@ class MockHub(ThreadingHTTPServer):
         self.requests, self.downloads = [], []  # a look at a file's start is no download
         self.token = None  # if set, the model is gated
         self.outage = None  # a status for every request, or 0 to hang up
+        self.page = None  # a status and a body, with which a proxy answers in the hub's place
+        self.troubled = ""  # either of the two hits only the paths that hold this
         self.stalling = False  # weights stop half way, until their event in `stalled` is set
         self.stalled = []
         self._processes = []
@@ -116,7 +120,10 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         listing = re.fullmatch(rf"/api/models/{NAME}(?:/(revision|tree)/([^/]+).*)?", path)
         file = re.fullmatch(rf"/{NAME}/resolve/([^/]+)/(.+)", path)
-        if hub.outage is not None:
+        if hub.page and hub.troubled in path:
+            status, body = hub.page
+            return self._send(body, status, {"Content-Type": "text/html; charset=windows-1252"})
+        if hub.outage is not None and hub.troubled in path:
             return self._refuse(hub.outage, "") if hub.outage else None
         if not (listing or file):
             return self._refuse(401, "RepoNotFound")

@@ -1,10 +1,10 @@
 """Turns a name into a Repository: a local folder, or one commit of a model on the hub."""
 
 import io
+import json
 import logging
 import secrets
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +19,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from ftcluster.errors import UserError
 from ftcluster.sizes import format_bytes
+from ftcoord.checkpoints.outages import HubDown
 from ftcoord.checkpoints.progress import Progress, counter
 from ftcoord.checkpoints.repository import Report, Repository, digest, names_in
 from ftcoord.config import split_choice
@@ -27,11 +28,9 @@ log = logging.getLogger(__name__)
 
 # For the hub's first answer: with a cached copy to use instead, and with none.
 _PATIENCE_S, _LONG_PATIENCE_S = 10, max(60, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-_RETRY_PAUSES_S = (0.5, 2, 6)
-
-
-class _HubDown(Exception):
-    pass
+_BUSY = (408, 429)
+_UNSENDABLE = (httpx2.UnsupportedProtocol, httpx2.LocalProtocolError)
+_NOT_THE_HUB = "something else answers in its place, such as a proxy"
 
 
 def open_repository(name: str, revision: str, report: Report) -> Repository:
@@ -57,15 +56,29 @@ class HubRepository(Repository):
         self.name, self._revision, self._storage = name, revision, storage
         self._lock, self._report = _lock_path(storage.name), report
         self._reference = storage / "refs" / revision  # holds the commit that it last named
-        self.choice, self._offline = choice, False
+        self.choice = choice
+        self._offline = False
+        self._outage: str | None = None  # why the hub is not used, if that may pass
         report(f"looking up {name}")
         try:
             self._pin()
-        except (httpx2.TransportError, errors.OfflineModeIsEnabled, _HubDown) as error:
-            self._pin_cached(error)
+        except errors.OfflineModeIsEnabled:
+            self._pin_cached("HF_HUB_OFFLINE is set")
+        except _UNSENDABLE:
+            self._pin_cached("HF_ENDPOINT or HF_TOKEN is malformed")
+        except (OSError, httpx2.HTTPError) as error:
+            if not (trouble := _passing(error)):
+                raise
+            self._outage = f"the hub cannot be reached ({trouble})"
+            self._pin_cached(self._outage)
 
     def __str__(self) -> str:
         return f"the cached copy of {self.name}" if self._offline else self.name
+
+    def lacking(self, what: str, cure: str) -> Exception:
+        if self._outage:
+            return HubDown(f"{self} {what}, and {self._outage}")
+        return super().lacking(what, cure)
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         paths = super().fetch(names)
@@ -89,6 +102,8 @@ class HubRepository(Repository):
             http_stream_backoff("GET", url, headers=headers, timeout=_LONG_PATIENCE_S) as response,
         ):
             hf_raise_for_status(response)
+            if _is_web_page(response):
+                raise ConnectionError(_NOT_THE_HUB)
             size = response.headers.get("Content-Range", "").rpartition("/")[2]
             size = size or response.headers.get("Content-Length", "")
             if not size.isdecimal():
@@ -115,36 +130,27 @@ class HubRepository(Repository):
 
     def _pin(self) -> None:
         """Settle on the commit that the revision names now."""
-        cached = self._cached_folder().is_dir()
-        info = (
-            self._ask(_PATIENCE_S, ()) if cached else self._ask(_LONG_PATIENCE_S, _RETRY_PAUSES_S)
-        )
-        self.folder = self._storage / "snapshots" / str(info.sha)
+        patience_s = _PATIENCE_S if self._cached_folder().is_dir() else _LONG_PATIENCE_S
+        try:
+            info = hub.model_info(self.name, revision=self._revision, timeout=patience_s)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise ConnectionError(_NOT_THE_HUB) from None
+        if not info.sha:
+            raise ConnectionError(_NOT_THE_HUB)
+        self.folder = self._storage / "snapshots" / info.sha
         self.names = {file.rfilename for file in info.siblings or ()}
 
-    def _ask(self, timeout_s: float, pauses_s: Sequence[float]) -> hub.ModelInfo:
-        try:
-            return hub.model_info(self.name, revision=self._revision, timeout=timeout_s)
-        except errors.HfHubHTTPError as error:
-            if (status := error.response.status_code) < 500 and status != 429:
-                raise
-        if not pauses_s:
-            raise _HubDown(f"status {status}")
-        time.sleep(pauses_s[0])
-        return self._ask(timeout_s, pauses_s[1:])
-
-    def _pin_cached(self, trouble: Exception) -> None:
+    def _pin_cached(self, why: str) -> None:
         """With no hub to ask, the cached files are all that there is."""
-        why = "HF_HUB_OFFLINE is set"
-        if not isinstance(trouble, errors.OfflineModeIsEnabled):
-            why = f"the hub cannot be reached ({trouble})"
         self.folder = self._cached_folder()
-        if not self.folder.is_dir():
-            raise UserError(
-                f"{self} is not in the cache at {self._storage.parent}, and {why}; "
-                "run `ftcoord fetch` where the hub can be reached, and copy that cache here"
+        self.names = names_in(self.folder) if self.folder.is_dir() else set()
+        if not any((self.choice or "").lower() in name.lower() for name in self.names):
+            failure = HubDown if self._outage else UserError
+            raise failure(
+                f"{self} is not in the cache at {self._storage.parent}, and {why}; for a host with "
+                "no hub, run `ftcoord fetch` where the hub can be reached, and copy that cache here"
             )
-        self.names, self._offline = names_in(self.folder), True
+        self._offline = True
         log.info("%s, so %s is used", why, self)
 
     def _cached_folder(self) -> Path:
@@ -209,32 +215,60 @@ def _lock_path(folder_name: str) -> Path:
 
 @contextmanager
 def _explained(name: str, revision: str) -> Iterator[None]:
+    """Every failure of the hub's client is a trouble that may pass, or a user's mistake."""
     try:
         yield
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{name} is gated; accept its terms on its hub page, and give the coordinator "
-            "a token with HF_TOKEN or `hf auth login`"
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise UserError(
-            f"{name} has no revision {revision}; name a branch, tag or commit"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{name} is neither a folder nor a model on the hub; check the spelling, "
-            "or set HF_TOKEN if the model is private"
-        ) from None
-    except errors.HfHubHTTPError as error:
-        raise UserError(
-            f"the hub refused {name} with status {error.response.status_code}; "
-            "check the name and HF_TOKEN, or set HF_HUB_OFFLINE=1 to use a cached copy"
-        ) from None
-    except (OSError, httpx2.HTTPError, RuntimeError) as error:  # the last is how hf_xet fails
-        if isinstance(error, OSError) and error.strerror:
-            raise UserError(
-                f"cannot store {name} in {constants.HF_HUB_CACHE}: {error.strerror}; "
-                "make room, or set HF_HOME to another folder"
-            ) from None
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise UserError(f"fetching {name} failed: {cause}; start again to retry") from None
+    # hf_xet fails with a RuntimeError.
+    except (OSError, httpx2.HTTPError, RuntimeError, errors.HFValidationError) as error:
+        cause: BaseException = error
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            cause = error.__cause__ or error  # the request that failed
+        if trouble := _passing(cause):
+            raise HubDown(f"fetching {name} failed ({trouble})") from None
+        raise UserError(_mistake(cause, name, revision)) from None
+
+
+def _passing(error: BaseException) -> str | None:
+    """What went wrong, if the same request may work later."""
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        if status >= 500 or status in _BUSY:
+            return f"status {status}"
+        return f"status {status}: {_NOT_THE_HUB}" if _is_web_page(error.response) else None
+    if isinstance(error, OSError) and error.strerror:
+        return None  # the disk
+    if isinstance(error, errors.HFValidationError):
+        return None
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _is_web_page(response: httpx2.Response) -> bool:
+    """The hub's own refusals have a code."""
+    is_html = response.headers.get("Content-Type", "").startswith("text/html")
+    return is_html and "X-Error-Code" not in response.headers
+
+
+def _mistake(error: BaseException, name: str, revision: str) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return (
+                f"{name} is gated; accept its terms on its hub page, and give the coordinator "
+                "a token with HF_TOKEN or `hf auth login`"
+            )
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision}; name a branch, tag or commit"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{name} is neither a folder nor a model on the hub; check the spelling, "
+                "or set HF_TOKEN if the model is private"
+            )
+        case errors.HfHubHTTPError():
+            return (
+                f"the hub refused {name} with status {error.response.status_code}; "
+                "check the name and HF_TOKEN, or set HF_HUB_OFFLINE=1 to use a cached copy"
+            )
+    reason = error.strerror if isinstance(error, OSError) else error
+    return (
+        f"cannot store {name} in {constants.HF_HUB_CACHE}: {reason}; "
+        "make room, or set HF_HOME to another folder"
+    )

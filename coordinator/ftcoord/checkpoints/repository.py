@@ -36,8 +36,12 @@ class Repository:
     def fetch(self, names: Sequence[str]) -> list[Path]:
         for name in names:
             if name not in self.names:
-                raise UserError(f"{self} lacks the file {name}; copy or fetch it again")
+                raise self.lacking(f"lacks the file {name}", "copy or fetch it again")
         return [self.folder / name for name in names]
+
+    def lacking(self, what: str, cure: str) -> Exception:
+        """The error for a file that is not among `names`."""
+        return UserError(f"{self} {what}; {cure}")
 
     @contextmanager
     def peek(self, name: str, most_bytes: int) -> Iterator[tuple[IO[bytes], int]]:
