@@ -6,6 +6,8 @@ import pytest
 
 from tests.checkpoints.mock_hub import NAME, USELESS_LOCKS, ftcoord_after, succeeded
 from tests.checkpoints.support import edit_json, refusal
+from tests.checkpoints.test_tokenizer_layouts import RANKS, write_ranks
+from tests.support.checkpoints import open_model
 from tests.support.cluster import wait_for
 
 TOKENIZER = """
@@ -29,6 +31,42 @@ class ShiftTokenizer(PreTrainedTokenizer):
 
     def convert_tokens_to_string(self, tokens):
         return "".join(tokens)
+"""
+# Like GLM-4's, it spells its tokens as bytes.
+OVER_TIKTOKEN = """
+import tiktoken
+from tiktoken.load import load_tiktoken_bpe
+from transformers import PreTrainedTokenizer
+
+
+class ShiftTokenizer(PreTrainedTokenizer):
+    vocab_files_names = {"vocab_file": "tokenizer.model"}
+
+    def __init__(self, vocab_file, **settings):
+        self.ranks = load_tiktoken_bpe(vocab_file)
+        self.encoding = tiktoken.Encoding(
+            "test", pat_str=" ?[^ ]+| ", mergeable_ranks=self.ranks, special_tokens={}
+        )
+        super().__init__(**settings)
+
+    @property
+    def vocab_size(self):
+        return len(self.ranks)
+
+    def get_vocab(self):
+        return dict(self.ranks)
+
+    def _tokenize(self, text):
+        return self.encoding.decode_tokens_bytes(self.encoding.encode(text))
+
+    def _convert_token_to_id(self, token):
+        return self.ranks[token]
+
+    def _convert_id_to_token(self, index):
+        return self.encoding.decode_single_token_bytes(index)
+
+    def convert_tokens_to_string(self, tokens):
+        return b"".join(tokens).decode(errors="replace")
 """
 OURS = """
 from ftcluster.logs import setup_logging
@@ -85,6 +123,28 @@ def start_copying(hub, script):
 def test_code_needs_consent(model):
     (model / "tokenization_shift.py").write_text("raise SystemExit('it ran')")
     assert "read that code, then set `trust_remote_code: true`" in refusal(model)
+
+
+def test_code_may_use_tiktoken(model):
+    (model / "tokenization_shift.py").write_text(OVER_TIKTOKEN)
+    write_ranks(model / "tokenizer.model")
+    tokenizer = open_model(model, trust_remote_code=True).tokenizer
+    ids = tokenizer.encode("你 the")
+    assert ids == [*"你".encode(), RANKS.index(b" the")]
+    assert tokenizer.decode(ids) == "你 the"
+
+
+@pytest.mark.parametrize("line", ["import acme_pieces", "__import__('acme_pieces.fast')"])
+def test_a_package_that_the_code_lacks_is_named(model, line):
+    (model / "tokenization_shift.py").write_text(line + TOKENIZER)
+    assert refusal(model, trust_remote_code=True).endswith("Run `pip install acme_pieces`")
+
+
+@pytest.mark.slow
+def test_a_missing_package_is_one_line(hub, model):
+    (model / "tokenization_shift.py").write_text("import acme_pieces" + TOKENIZER)
+    hub.publish(model)
+    assert "pip install acme_pieces" in hub.refused("trust_remote_code=true")
 
 
 @pytest.mark.slow

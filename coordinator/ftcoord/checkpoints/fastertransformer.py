@@ -18,6 +18,7 @@ from ftcoord.checkpoints.families.common import alibi_slopes, attention, make_sp
 from ftcoord.checkpoints.families.gpt import BIASED, megatron_layer
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
+from ftcoord.checkpoints.text import read_text
 
 _CONFIG = "config.ini"
 
@@ -45,7 +46,7 @@ def read_config(repository: Repository) -> Settings:
     [path] = repository.fetch([_CONFIG])
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";",))
     try:
-        parser.read_string(path.read_text(encoding="utf-8-sig", errors="replace"), _CONFIG)
+        parser.read_string(read_text(path, errors="replace"), _CONFIG)
     except configparser.Error as error:
         raise UserError(f"{path} is not a valid INI file: {error}") from None
     if "gpt" not in parser:

@@ -27,6 +27,8 @@ class Settings:
         """The settings in a JSON file, or none if there is no such file."""
         try:
             values = json.loads(path.read_bytes()) if path.exists() else {}
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} is not valid text ({error}); save it as UTF-8") from None
         except ValueError as error:
             raise UserError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(values, dict):

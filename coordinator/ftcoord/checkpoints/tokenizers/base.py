@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ftcluster.errors import UserError
+from ftcoord.checkpoints.outages import HubDown
 from ftcoord.checkpoints.tokenizers.chat import ChatTemplate, Message, Tools
 from ftcoord.errors import InvalidArgument
 
@@ -34,8 +35,15 @@ def explained(source: str) -> Iterator[None]:
     """For loading a tokenizer. Neither the libraries nor a checkpoint's code have error types."""
     try:
         yield
-    except UserError:
+    except (UserError, HubDown):
         raise
+    except ImportError as error:
+        cause = " ".join(str(error).split())  # from transformers, it names the command
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            cause += f". Run `pip install {error.name.partition('.')[0]}`"
+        raise UserError(
+            f"the tokenizer of {source} cannot import what it needs on the coordinator: {cause}"
+        ) from None
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise UserError(

@@ -33,8 +33,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
         given = {
-            # Templates expect a missing key where OpenAI's clients send null.
-            "messages": [{k: v for k, v in m.items() if v is not None} for m in messages],
+            "messages": [_for_templates(message) for message in messages],
             "tools": tools or None,
             "documents": None,
             "add_generation_prompt": True,
@@ -48,6 +47,14 @@ class ChatTemplate:
             return (self._for_tools if tools else self._default).render({**given, **variables})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidArgument(f"the chat template refused the messages: {error}") from None
+
+
+def _for_templates(message: Message) -> Message:
+    """They expect a missing key where OpenAI's clients send null. gpt-oss's reads `thinking`."""
+    message = {key: value for key, value in message.items() if value is not None}
+    if "reasoning_content" in message:
+        message.setdefault("thinking", message["reasoning_content"])
+    return message
 
 
 class _GenerationTag(Extension):

@@ -1,20 +1,12 @@
-"""Tokenizers that a library runs: `tokenizers` for speed, and transformers for all other kinds."""
+"""The two kinds of tokenizer that a library runs: `tokenizers`' own, and those in Python."""
 
-import tempfile
 from collections.abc import Iterable
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from ftcoord.checkpoints.repository import Repository
-from ftcoord.checkpoints.settings import Settings
 from ftcoord.checkpoints.tokenizers.base import Tokenizer
 from ftcoord.checkpoints.tokenizers.chat import ChatTemplate
-
-_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_TOKEN_FLAGS = {"single_word", "lstrip", "rstrip", "normalized", "special"}
 
 
 class FastTokenizer(Tokenizer):
@@ -73,79 +65,3 @@ class PythonTokenizer(Tokenizer):
         except Exception:
             return ""
         return piece if isinstance(piece, str | bytes) else ""
-
-
-def read_tokenizer_json(folder: Path, config: Settings) -> Tokenizer:
-    """Going round AutoTokenizer, which imports torch, saves seconds and hundreds of megabytes."""
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    listed = config.get("added_tokens_decoder", dict[int, dict[str, Any]], {})
-    for _, token in sorted(listed.items()):
-        flags = {flag: token[flag] for flag in _TOKEN_FLAGS & token.keys()}
-        backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-
-    older = {} if listed else Settings.read(folder / "special_tokens_map.json").values
-    values = {**config.values, **older}
-    roles = {role: _content(values[role]) for role in _ROLES if values.get(role)}
-    extra = values.get("extra_special_tokens") or values.get("additional_special_tokens") or []
-    if isinstance(extra, dict):
-        roles |= {role: _content(token) for role, token in extra.items()}
-    named = [*roles.values(), *(map(_content, extra) if isinstance(extra, list) else ())]
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_special_tokens([text for text in named if text not in known])
-
-    end = backend.token_to_id(roles["eos_token"]) if "eos_token" in roles else None
-    return FastTokenizer(backend, [] if end is None else [end], _template(folder, config, roles))
-
-
-def load_with_transformers(
-    repository: Repository, config: Settings, trust_remote_code: bool
-) -> Tokenizer:
-    """transformers imports a copy of the checkpoint's code, made with no lock or atomic rename.
-
-    In a folder that processes share, one could import the half that another has written so far.
-    The lock is for what that code itself may write.
-    """
-    from transformers import AutoTokenizer, dynamic_module_utils
-
-    folder, inert = repository.folder, _inert_config(repository.folder)
-    lock = repository.locked() if trust_remote_code else nullcontext()
-    with lock, tempfile.TemporaryDirectory(prefix="ftcoord-modules-") as private:
-        vars(dynamic_module_utils)["HF_MODULES_CACHE"] = private
-        loaded: Any = AutoTokenizer.from_pretrained(
-            folder, config=inert, trust_remote_code=trust_remote_code, local_files_only=True
-        )
-    roles = {role: str(token) for role, token in loaded.special_tokens_map.items()}
-    end_ids = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
-    template = _template(folder, config, roles)
-    if isinstance(backend := getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
-        return FastTokenizer(backend, end_ids, template)
-    return PythonTokenizer(loaded, end_ids, template)
-
-
-def _inert_config(folder: Path) -> Any:
-    """Given no config, AutoTokenizer would load one, and run the checkpoint's config class."""
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
-
-    model_type = Settings.read(folder / "config.json").get("model_type", str, "")
-    return CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
-
-
-def _content(token: str | dict[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _template(folder: Path, config: Settings, roles: dict[str, str]) -> ChatTemplate | None:
-    listed = config.values.get("chat_template") or []
-    variants = (
-        {"default": listed}
-        if isinstance(listed, str)
-        else {variant["name"]: variant["template"] for variant in listed}
-    )
-    files = {
-        "default": "chat_template.jinja",
-        "tool_use": "additional_chat_templates/tool_use.jinja",
-    }
-    for variant, name in files.items():
-        if (folder / name).exists():
-            variants[variant] = (folder / name).read_text(encoding="utf-8")
-    return ChatTemplate(variants, roles) if "default" in variants else None

@@ -1,0 +1,16 @@
+"""A checkpoint's text files, however an editor saved them."""
+
+from pathlib import Path
+
+import webencodings
+
+from ftcluster.errors import UserError
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that a byte order mark announces. Line ends stay as they are."""
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not valid text ({error}); save it as UTF-8") from None
+    return str(text)
