@@ -11,6 +11,13 @@ from tests.checkpoints.test_tokenizer_code import TOKENIZER
 from tests.checkpoints.test_tokenizers import CHAT, TEXTS
 from tests.support.checkpoints import CHAT_TEMPLATE, open_model
 
+WAYS_TO_SAVE = [
+    ("", "utf-8", "\r\n"),
+    ("", "utf-8", "\r"),
+    ("\ufeff", "utf-8", "\r\n"),
+    ("\ufeff", "utf-16-le", "\r\n"),
+]
+
 
 def usual(folder):
     save(take_tensors(folder), folder, "safetensors", shards=2)
@@ -57,10 +64,17 @@ def test_byte_order_marks_and_line_ends_change_nothing(llama, layout):
     expected = result(llama)
     suffixes = (".ini", ".jinja", ".json", ".py", ".txt")
     texts = {path: path.read_text("utf-8") for path in llama.iterdir() if path.suffix in suffixes}
-    for encoding, mark in [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff")]:
+    for mark, encoding, newline in WAYS_TO_SAVE:
         for path, text in texts.items():
-            path.write_text(mark + text, encoding, newline="\r\n")
-        assert result(llama) == expected, (encoding, mark)
+            path.write_text(mark + text, encoding, newline=newline)
+        assert result(llama) == expected, (mark, encoding, newline)
+
+
+def test_stray_blanks_among_the_merges_change_nothing(llama):
+    vocab_and_merges(llama)
+    expected, path = result(llama), llama / "merges.txt"
+    path.write_bytes(path.read_bytes().replace(b"\n", b" \n") + b"\n  \n")
+    assert result(llama) == expected
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "config.json"])

@@ -64,6 +64,9 @@ def _private_copy(folder: Path, names: Collection[str]) -> Iterator[Path]:
         for path in folder.iterdir():
             if path.name in names and path.suffix in _TEXT and path.is_file():
                 text = read_text(path, errors="surrogateescape")  # it may be of no use at all
+                if path.name == "merges.txt":  # whose reader takes any blank for a broken merge
+                    lines = (line.strip(" ") for line in text.split("\n"))
+                    text = "\n".join(filter(None, lines))
                 (copy / path.name).write_bytes(text.encode(errors="surrogateescape"))
             else:
                 (copy / path.name).symlink_to(path.absolute())
