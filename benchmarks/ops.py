@@ -20,8 +20,8 @@ from torch import Tensor
 from ftcluster.formats.quantised import LONGEST_BLOCK
 from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
-from ftops.matrix import Dense, Matrix, Source
-from ftops.ops import Ops
+from ftops.matrix import Dense, Matrix, Rows, Source
+from ftops.ops import Ops, Scoring
 from ftops.samples import FORMATS, random_quantised
 from ftops.scenarios import Inputs, Sequences
 
@@ -51,7 +51,7 @@ def pack(given: Inputs, format: str | None) -> Iterator[Workload]:
     kept: list[Matrix] = []  # so that every call pays for fresh memory
 
     def call() -> Tensor:
-        kept.append(given.ops.pack([weight], None, given.dtype))
+        kept.append(given.ops.pack([Rows(weight)], given.dtype))
         del kept[:-10]
         return kept[-1].pieces[0].data
 
@@ -62,7 +62,7 @@ def linear(given: Inputs, format: str | None) -> Iterator[Workload]:
     layer = [(QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * MLP, HIDDEN), (HIDDEN, MLP)]
     weights = [source(given, format, *shape) for shape in layer]
     matrices = [
-        given.ops.pack([weight], None, given.dtype, gated=weight.shape[0] == 2 * MLP)
+        given.ops.pack([Rows(weight)], given.dtype, gated=weight.shape[0] == 2 * MLP)
         for weight in weights * LAYERS
     ]
     # As they are held, so that the rate is memory's own.
@@ -93,7 +93,7 @@ def attend(given: Inputs, format: str | None) -> Iterator[Workload]:
         caches = [given.ops.new_cache(*shape, given.dtype).copy_(values) for _ in range(LAYERS)]
         yield Workload(
             f"{rows} x {tokens} after {past}",
-            [partial(given.ops.attend, query, cache, paging, 0.125) for cache in caches],
+            [partial(given.ops.attend, query, cache, paging, Scoring(0.125)) for cache in caches],
             LAYERS * rows * (past + tokens) * 2 * KV_HEADS * HEAD_SIZE * given.dtype.itemsize,
             LAYERS * int(paging.visible.sum()) * 4 * HEADS * HEAD_SIZE,
         )

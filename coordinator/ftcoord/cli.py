@@ -51,14 +51,19 @@ def serve(
 @app.command()
 def plan(
     memory: Annotated[str, Option(metavar="80GiB,24GiB", help="What each worker offers.")],
+    bandwidth: Annotated[
+        str, Option(metavar="SIZE", help="What a worker reads from its memory in a second.")
+    ] = "1000GB",
     file: ConfigFile = None,
     model: Model = None,
     settings: Settings = None,
 ) -> None:
-    """Show the split and the memory that each stage needs, without fetching weights."""
+    """Show the split, the memory that each stage needs and the speed, without fetching weights."""
     memories = [parse_bytes(text) for text in memory.split(",")]
+    if (bytes_per_s := parse_bytes(bandwidth)) < 1:
+        raise UserError("--bandwidth must be above zero, as in 800GB")
     config = _load(file, model, settings)
-    print(_patiently(lambda: describe_plan(config, memories)))
+    print(_patiently(lambda: describe_plan(config, memories, bytes_per_s)))
 
 
 @app.command()

@@ -14,35 +14,44 @@ from ftcoord.engine.placement import Capacity, DoesNotFit
 from ftcoord.engine.stage_policy import StagePolicy
 
 
-def describe_plan(config: Config, memories: Sequence[int]) -> str:
+def describe_plan(config: Config, memories: Sequence[int], bytes_per_s: int) -> str:
     spec = describe_checkpoint(config)
     placer = placer_for(config, spec)
     written = config.stages if isinstance(config.stages, tuple) else ()
     names = [name for stage in written for name in stage.workers]
     names += [f"worker-{number + 1}" for number in range(len(names), len(memories))]
-    workers = [Worker(name, Capacity(size)) for name, size in zip(names, memories, strict=False)]
+    workers = [
+        Worker(name, Capacity(size, bytes_per_s))
+        for name, size in zip(names, memories, strict=False)
+    ]
     try:
         layout = StagePolicy(placer, config.stages, launched=0).choose(workers, lambda *_: True)
     except DoesNotFit as error:
         raise UserError(f"with this --memory: {error}") from None
 
-    blocks = layout.placement.blocks
+    blocks, slots = layout.placement.blocks, layout.placement.slots
     context = min(placer.context, blocks * BLOCK_TOKENS)
     table = [["stage", "worker", "layers", "weights", "needs", "with all KV", "offers"]]
     for worker, stage, role in layout.assignments():
-        weights = placer.weight_bytes(role)
-        needs, full = (
-            weights + placer.kv_bytes(role.layers, count) for count in (blocks_for(context), blocks)
-        )
-        sizes = map(format_bytes, (weights, needs, full, worker.capacity.memory_bytes))
+        held = placer.weight_bytes(role)
+        needs = held + placer.kv_bytes(role.layers, blocks_for(context), slots=1)
+        full = held + placer.kv_bytes(role.layers, blocks, slots)
+        sizes = map(format_bytes, (held, needs, full, worker.capacity.memory_bytes))
         table.append([str(stage), worker.name, f"{role.layers[0]}-{role.layers[-1]}", *sizes])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    weights = sum(weight.bytes_on(1) for weight in spec.weights().values())
+    speed = 1 / placer.token_s(
+        [group[0].capacity for group in layout.groups], layout.placement.layers
+    )
+    states = f", and the recurrent states of {slots} sequences" if slots else ""
     return "\n".join(
         [
-            f"{config.name}: {placer.layers} layers, {_formats(spec)}",
+            f"{config.name}: {placer.layers} layers, {_formats(spec)}, {format_bytes(weights)}",
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
             f"A stage needs its weights and the KV of one whole context, {context} tokens.",
-            f"The KV cache holds {blocks * BLOCK_TOKENS} tokens in all.",
+            f"The KV cache holds {blocks * BLOCK_TOKENS} tokens in all{states}.",
+            f"Expect about {speed:.0f} tokens/s for one stream, if each worker reads its memory at "
+            f"{bytes_per_s / 1e9:g} GB/s (--bandwidth).",
             *(f"{worker.name} is a spare." for worker in workers if worker not in layout),
         ]
     )
@@ -52,6 +61,6 @@ def _formats(spec: ModelSpec) -> str:
     """Those of the layers' matrices, with the one that takes the most memory first."""
     sizes: Counter[str] = Counter()
     for weight in spec.weights(ends=False).values():
-        if len(weight.shape) > 1:
+        if weight.fewest_bits == 4:
             sizes[weight.format.name] += weight.bytes_on(1)
     return ", ".join(name for name, _ in sizes.most_common())

@@ -42,6 +42,14 @@ class Case:
         settings = (f"{key}={value}".replace(" ", "") for key, value in self.settings.items())
         return "-".join([self.op, str(self.dtype).removeprefix("torch."), *settings])
 
+    @property
+    def tolerance(self) -> float:
+        if self.op == "experts" and self.settings.get("formats"):
+            return 2 * _INT8_TOLERANCE  # a CPU rounds the inputs of both products
+        if self.settings.get("int8"):
+            return _INT8_TOLERANCE
+        return _TOLERANCES[self.dtype] * (2 if self.op == "experts" else 1)
+
     def run(self, ops: Ops) -> Tensor:
         return self.scenario(Inputs(ops, self.dtype), **self.settings).cpu()
 
@@ -50,7 +58,7 @@ class Case:
         actual, expected = self.run(ops), self.run(ReferenceOps())
         assert actual.shape == expected.shape, f"shape {actual.shape}, not {expected.shape}"
         if expected.is_floating_point():
-            tolerance = _INT8_TOLERANCE if self.settings.get("int8") else _TOLERANCES[self.dtype]
+            tolerance = self.tolerance
             allowed = tolerance * (expected.abs() + expected.square().mean().sqrt())
             wrong = ~((actual.float() - expected).abs() <= allowed)
         else:
@@ -107,12 +115,37 @@ for dtype in _DTYPES:
         shape = {"outputs": 72, "inputs": 40, "bias": True, "activation": activation}
         _add(scenarios.linear, dtype, dtype == _F32, tokens=7, **shape, spread=8.0)
         _add(scenarios.linear, dtype, tokens=1, **shape, gated=True)
+    for tokens in (3, 70):
+        shape = {"tokens": tokens, "outputs": 37, "inputs": 40, "spread": 4.0}
+        _add(scenarios.linear, dtype, **shape, activation="sigmoid", times=True)
+        _add(scenarios.linear, dtype, **shape, activation="clamped_silu", times=True)
+
+    _add(scenarios.experts, dtype, True, tokens=3)
+    _add(scenarios.experts, dtype, tokens=0)
+    _add(scenarios.experts, dtype, tokens=1, count=40, active=7, renormalise=False)
+    _add(scenarios.experts, dtype, tokens=9, activation="clamped_silu", bias=True)
+    _add(scenarios.experts, dtype, tokens=11, count=12, active=3, groups=(4, 2), sigmoid=True)
+    _add(scenarios.experts, dtype, tokens=120, count=4, skew=3.0, hidden=20, size=9)
+    _add(scenarios.experts, dtype, tokens=5, formats="int8", hidden=70)
+    for tokens in (0, 1, 23):
+        _add(
+            scenarios.linear_by_head,
+            dtype,
+            tokens == 1,
+            tokens=tokens,
+            heads=3,
+            outputs=21,
+            inputs=12,
+        )
+        _add(scenarios.concatenate, dtype, tokens=tokens, parts=3)
+        _add(scenarios.scale_rows, dtype, tokens=tokens, each=tokens > 1)
 
     for rms in (False, True):
         _add(scenarios.norm, dtype, True, tokens=3, hidden=200, rms=rms, bias=not rms)
         _add(scenarios.norm, dtype, tokens=70, hidden=960, rms=rms, bias=rms, residual=True)
         _add(scenarios.norm, dtype, tokens=1, hidden=4099, rms=rms, offset=30.0)
         _add(scenarios.norm, dtype, tokens=2, hidden=7, rms=rms)
+        _add(scenarios.norm, dtype, tokens=3, hidden=10, runs=3, rms=rms, residual=True)
     _add(scenarios.norm, dtype, tokens=0, hidden=16, rms=True)
 
     _add(scenarios.rotate_and_store, dtype, True, head_size=32, pairs=16, stride=16)
@@ -143,6 +176,19 @@ for dtype in _DTYPES:
     _add(scenarios.attend, dtype, rows=[(600, 2)], sharpness=32.0)
     _add(scenarios.attend, dtype, rows=[(3, 2), (9, 0), (0, 1)])
     _add(scenarios.attend, dtype, rows=[])
+    _add(scenarios.attend, dtype, dtype == _BF16, rows=mixed, heads=4, sinks=True, growth=0.3)
+    _add(scenarios.attend, dtype, rows=[(0, 70), (601, 1)], heads=3, sinks=True, window=20)
+    _add(scenarios.attend, dtype, rows=[(400, 2)], sinks=True)  # in one of several splits
+    _add(scenarios.attend, dtype, rows=[(70, 1), (5, 13)], kv_heads=2, head_size=328)
+    _add(scenarios.attend, dtype, dtype == _BF16, rows=[(150, 1)], head_size=576, latent=512)
+    _add(scenarios.attend, dtype, rows=[(300, 1), (0, 19)], heads=5, head_size=48, latent=40)
+    _add(scenarios.attend, dtype, rows=mixed, heads=3, head_size=26, latent=20)
+
+_add(scenarios.delta_rule, small=True, steps=[(2, 1), (1, 3)])
+_add(scenarios.delta_rule, steps=[(9, 0, 1), (1, 2, 0), (0, 1, 5)], heads=3, tiled=True, width=2)
+_add(scenarios.delta_rule, steps=[(3,), (1,)], key_heads=1, heads=1, key_size=200, value_size=131)
+_add(scenarios.delta_rule, steps=[(4,), (0,)], width=1)
+_add(scenarios.experts, tokens=2, count=1024, active=9, hidden=8, size=8, groups=(8, 3))
 
 for name in (*FORMATS, "int4"):
     # A row of GGUF is whole blocks. The others may end anywhere.
@@ -168,6 +214,10 @@ for name in (*FORMATS, "int4"):
                 outputs=outputs,
                 inputs=inputs,
             )
+    # A bounded gate, so that no outlier coarsens the rounding of the second product's inputs.
+    size = {"formats": name, "count": 3, "hidden": short, "size": short, "activation": "tanh"}
+    _add(scenarios.experts, _BF16, name == "Q4_K", **size, tokens=2)
+    _add(scenarios.experts, _F16, **size, tokens=10)
     size = {"formats": name, "outputs": 19, "inputs": 512}
     _add(scenarios.linear_quantised, _F16, **size, tokens=0)
     _add(scenarios.linear_quantised, _F16, **size, tokens=35, residual=True)
@@ -182,6 +232,8 @@ for dtype in _DTYPES:
         _add(scenarios.linear_quantised, dtype, formats="Q8_0+float32+fp8", **size, residual=True)
         _add(scenarios.linear_quantised, dtype, quick, formats="Q3_K+Q5_0", **size, gated=True)
         _add(scenarios.linear_quantised, dtype, formats="float32+Q5_0", **size, gated=True)
+    size = {"count": 3, "hidden": 64, "size": 32, "activation": "clamped_silu", "bias": True}
+    _add(scenarios.experts, dtype, formats="Q4_0+Q8_0+MXFP4", **size, tokens=3)
 
 _add(scenarios.angles, small=True, tokens=9, streams=1, pairs=20, scale=1.0)
 _add(scenarios.angles, tokens=70, streams=2, pairs=32, scale=1.2)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from weakref import WeakSet
 
 import torch
@@ -13,11 +14,24 @@ from ftcluster.errors import UserError
 from ftcluster.formats import INT4, Quantised
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
-from ftops.matrix import Dense, Matrix, Piece, Source, host_planes
-from ftops.ops import Draws, Norm, Ops, Paging, Rotation
+from ftops.matrix import Dense, Matrix, Piece, Rows, host_planes
+from ftops.ops import (
+    NO_NORMS,
+    DeltaRule,
+    Draws,
+    HeadNorms,
+    Mixture,
+    Norm,
+    Ops,
+    Paging,
+    Rotation,
+    Scoring,
+)
 from ftops.tape import Tape
 
 INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "portable")
+
+_LINE_BYTES = 64
 
 
 def supported_instruction_sets() -> list[str]:
@@ -77,8 +91,8 @@ class CpuOps(Ops):
     def constant(self, values: Tensor) -> Tensor:
         return self._declared(super().constant(values))
 
-    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece:
-        rows, inputs = source.shape
+    def _pack(self, rows: Rows, gated: bool) -> Piece:
+        source, (outputs, inputs) = rows.source, rows.source.shape
         if isinstance(source, Dense):
             data = self._kernels["pack"](_readable(source.values), gated, source.held_as)
         else:
@@ -86,7 +100,21 @@ class CpuOps(Ops):
             scheme, planes = source.scheme.model_dump(), host_planes(source)
             data = self._kernels["pack_quantised"](scheme, *planes, order, inputs, gated)
         packed = self._declared(torch.from_dlpack(data))
-        return Piece(packed, rows // 2 if gated else rows, gated, bias)
+        bias = None if rows.bias is None else self.constant(rows.bias)
+        return Piece(packed, outputs // 2 if gated else outputs, gated, bias)
+
+    def _stack(self, pieces: list[Piece]) -> Piece:
+        """Pages take up memory only once they are written, so nothing is held twice."""
+        biases = [piece.bias for piece in pieces if piece.bias is not None]
+        pitch = max(len(piece.data) for piece in pieces)
+        pitch += -pitch % _LINE_BYTES
+        memory = torch.from_dlpack(self._library.allocate(len(pieces) * pitch, True))
+        data, first = self._declared(memory).view(len(pieces), pitch), pieces[0]
+        for index in range(len(data)):
+            self._kernels["place"](pieces.pop(0).data, index, data)
+        return replace(
+            first, data=data, bias=self.constant(torch.stack(biases)) if biases else None
+        )
 
     def round_to_int4(self, weight: Tensor) -> Quantised:
         rows, inputs = weight.shape
@@ -99,9 +127,8 @@ class CpuOps(Ops):
         planes = codes, scales.float(), minimums.float(), factors, offsets
         return Quantised(INT4, inputs, *(plane.numpy() for plane in planes))
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # In small pages, so that the cache takes up only as much memory as has been used.
-        shape = blocks, 2, kv_heads, BLOCK_TOKENS * head_size
         memory = self._library.allocate(math.prod(shape) * dtype.itemsize, False)
         return self._declared(torch.from_dlpack(memory)).view(dtype).view(shape)
 
@@ -118,6 +145,16 @@ class CpuOps(Ops):
         self._kernels["norm"](x, *norm, residual, out)
         return out
 
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        out = self._empty(*x.shape)
+        self._kernels["scale_rows"](x, factors, out)
+        return out
+
+    def concatenate(self, left: Tensor, right: Tensor, parts: int = 1) -> Tensor:
+        out = self._empty(left.shape[0], left.shape[1] + right.shape[1])
+        self._kernels["concatenate"](left, right, parts, out)
+        return out
+
     def linear(
         self,
         x: Tensor,
@@ -126,9 +163,11 @@ class CpuOps(Ops):
         activation: Activation | None = None,
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
+        *,
+        times: Tensor | None = None,
     ) -> Tensor:
         out = self._empty(x.shape[0], matrix.outputs)
-        linear, pieces, up, first = self._kernels["linear"], matrix.pieces, None, 0
+        linear, pieces, up, first = self._kernels["linear"], matrix.pieces, times, 0
         if matrix.gated and len(pieces) == 2:
             up = self._empty(*out.shape)
             linear(x, pieces[1].data, pieces[1].bias, None, None, None, 0.0, 0, up)
@@ -138,48 +177,66 @@ class CpuOps(Ops):
             first += piece.outputs
         return out
 
-    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        out = self._empty(positions.shape[0], 2, frequencies.shape[0])
-        self._kernels["angles"](positions, frequencies, scale, out)
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = self._empty(x.shape[0], stack.count * stack.outputs)
+        self._kernels["linear_by_head"](x, stack.pieces[0].data, out)
+        return out
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        mixture: Mixture,
+        residual: Tensor | None = None,
+        residual_scale: float = 1.0,
+    ) -> Tensor:
+        out = self._empty(x.shape[0], mixture.down.outputs)
+        gate, *ups = ((piece.data, piece.bias) for piece in mixture.up.pieces)
+        (down,) = mixture.down.pieces
+        stacks = *gate, *(ups[0] if ups else (None, None)), down.data, down.bias
+        self._kernels["experts"](
+            x, logits, *mixture.routing, *stacks, mixture.activation, residual, residual_scale, out
+        )
+        return out
+
+    def angles(
+        self, positions: Tensor, tables: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
+        out = self._empty(positions.shape[0], 2, frequencies.shape[1])
+        self._kernels["angles"](positions, tables, frequencies, scale, out)
         return out
 
     def rotate_and_store(
         self,
         qkv: Tensor,
         cache: Tensor,
-        slots: Tensor,
+        slots: Tensor | None,
         rotation: Rotation | None,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norms: HeadNorms = NO_NORMS,
     ) -> Tensor:
         tokens, width = qkv.shape
-        _, _, kv_heads, page = cache.shape
-        head_size = page // BLOCK_TOKENS
-        out = self._empty(tokens, width // head_size - 2 * kv_heads, head_size)
-        self._kernels["rotate_and_store"](
-            qkv,
-            cache,
-            slots,
-            *(rotation or (None, 0)),
-            *((query_norm.weight, query_norm.eps) if query_norm else (None, 0.0)),
-            *((key_norm.weight, key_norm.eps) if key_norm else (None, 0.0)),
-            out,
-        )
+        _, kinds, kv_heads, page = cache.shape
+        head_size, stored = page // BLOCK_TOKENS, 0 if slots is None else kinds * kv_heads
+        out = self._empty(tokens, width // head_size - stored, head_size)
+        turning = rotation or (None, 0)
+        self._kernels["rotate_and_store"](qkv, cache, slots, *turning, *norms.flat(), out)
         return out
 
     def attend(
-        self,
-        query: Tensor,
-        cache: Tensor,
-        paging: Paging,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, query: Tensor, cache: Tensor, paging: Paging, scoring: Scoring, value_size: int = 0
     ) -> Tensor:
         tokens, heads, head_size = query.shape
-        out = self._empty(tokens, heads * head_size)
+        out = self._empty(tokens, heads * (value_size or head_size))
         where = paging.row_starts, paging.block_tables, paging.positions, paging.visible
-        self._kernels["attend"](query, cache, *where, scale, window, slopes, out)
+        self._kernels["attend"](query, cache, *where, *scoring, out)
+        return out
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, paging: Paging, rule: DeltaRule
+    ) -> Tensor:
+        out = self._empty(qkv.shape[0], rule.values)
+        where = paging.row_starts, paging.positions, paging.states
+        self._kernels["delta_rule"](qkv, gates, states, *where, *rule, out)
         return out
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:

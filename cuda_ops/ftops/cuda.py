@@ -3,12 +3,12 @@
 No op waits for the GPU or reads a tensor's values on the host, so a graph can capture them all.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ftcluster.errors import UserError
 from ftcluster.formats import Quantised
@@ -17,12 +17,22 @@ from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.cpu import CpuOps
 from ftops.cuda_device import Gpu, is_out_of_memory, require_gpu, unusable
-from ftops.cuda_matrix import DensePiece, store_dense
+from ftops.cuda_experts import NO_TILES, Tiles, on_host, stack_pieces, tile_size
+from ftops.cuda_matrix import DensePiece, Epilogue, store_dense
 from ftops.cuda_quantised import QuantisedPiece, store_quantised
-from ftops.matrix import Dense, Matrix, Piece, Source
-from ftops.ops import Draws, Norm, Ops, Paging, Rotation
-
-_ACTIVATIONS: tuple[Activation | None, ...] = (None, "gelu", "gelu_tanh", "relu", "silu")
+from ftops.matrix import Dense, Matrix, Piece, Rows
+from ftops.ops import (
+    NO_NORMS,
+    DeltaRule,
+    Draws,
+    HeadNorms,
+    Mixture,
+    Norm,
+    Ops,
+    Paging,
+    Rotation,
+    Scoring,
+)
 
 # The most tokens for which the few-row kernel is used. Each of its blocks reads all of x, which
 # beyond this rivals the reading of the weights. Narrower weights would first be expanded.
@@ -32,16 +42,6 @@ _FEW_QUANTISED_ROWS = 64
 _ATTENTION_TILE = 64  # queries in a block, and keys in its smallest share
 _ATTENTION_BLOCKS = 8  # for each multiprocessor: a few waves, so that uneven rows even out
 _MOST_SPLITS = 32
-
-
-class _Epilogue(NamedTuple):
-    """What follows a product, as the kernels take it."""
-
-    bias: Tensor | None
-    residual: Tensor | None
-    residual_scale: float
-    activation: int
-    gated: bool
 
 
 class CudaOps(Ops):
@@ -66,13 +66,27 @@ class CudaOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece:
+    def _pack(self, rows: Rows, gated: bool, standardise: bool = True) -> Piece:
+        with self._loading():
+            bias = None if rows.bias is None else self.constant(rows.bias)
+            if isinstance(rows.source, Dense):
+                return store_dense(rows.source, bias, gated, self.device, standardise)
+            return store_quantised(rows.source, bias, gated, self.device)
+
+    def _pack_for_stack(self, rows: Rows, gated: bool) -> Piece:
+        """It waits on the host, so that the GPU never holds a stack twice."""
+        return on_host(self._pack(rows, gated, standardise=False))
+
+    def _stack(self, pieces: list[Piece]) -> Piece:
+        with self._loading():
+            return stack_pieces(pieces, self.device)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
         # A matrix carved out of the last plan's KV cache would keep all of that from the next.
         torch.cuda.empty_cache()
         try:
-            if isinstance(source, Dense):
-                return store_dense(source, bias, gated, self.device)
-            return store_quantised(source, bias, gated, self.device)
+            yield
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -88,8 +102,8 @@ class CudaOps(Ops):
     def _host(self) -> CpuOps:
         return CpuOps(len(usable_cores()))
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
-        return self._new(dtype, blocks, 2, kv_heads, BLOCK_TOKENS * head_size)
+    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._new(dtype, *shape)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         (piece,) = table.pieces
@@ -106,7 +120,8 @@ class CudaOps(Ops):
         self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
     ) -> Tensor:
         out = self._new(dtype, *x.shape)
-        self._kernels.norm(out, x, norm.weight, norm.bias, residual, norm.eps, norm.rms)
+        runs = x.view(-1, len(norm.weight))
+        self._kernels.norm(out, runs, norm.weight, norm.bias, residual, norm.eps, norm.rms)
         return out
 
     def linear(
@@ -117,28 +132,26 @@ class CudaOps(Ops):
         activation: Activation | None = None,
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
+        *,
+        times: Tensor | None = None,
     ) -> Tensor:
-        def multiply(
-            piece: Piece,
-            activation: Activation | None,
-            dtype: torch.dtype,
-            residual: Tensor | None = None,
-        ) -> Tensor:
-            code = _ACTIVATIONS.index(activation)
-            epilogue = _Epilogue(piece.bias, residual, residual_scale, code, piece.gated)
+        def multiply(piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
             if isinstance(piece, QuantisedPiece):
                 return self._multiply_quantised(x.to(matrix.dtype), piece, dtype, epilogue)
             assert isinstance(piece, DensePiece)
             return self._multiply_dense(x, piece, matrix.dtype, dtype, epilogue)
 
-        if len(matrix.pieces) == 1:
-            return multiply(matrix.pieces[0], activation, dtype, residual)
-        if matrix.gated:
-            gate, up = matrix.pieces
-            y = multiply(gate, activation, dtype) * multiply(up, None, dtype)
-        else:
-            y = torch.cat([multiply(piece, activation, dtype) for piece in matrix.pieces], 1)
-        return y if residual is None else y.add_(residual, alpha=residual_scale)
+        first, *others = matrix.pieces
+        if others and not matrix.gated:
+            parts = [multiply(each, dtype, Epilogue.of(each, activation)) for each in matrix.pieces]
+            y = torch.cat(parts, 1)
+            return y if residual is None else y.add_(residual, alpha=residual_scale)
+        if others:
+            times = multiply(others[0], torch.float32, Epilogue.of(others[0]))
+        epilogue = Epilogue.of(first, activation, times)
+        return multiply(
+            first, dtype, epilogue._replace(residual=residual, residual_scale=residual_scale)
+        )
 
     def _multiply_dense(
         self,
@@ -146,97 +159,137 @@ class CudaOps(Ops):
         piece: DensePiece,
         model: torch.dtype,
         dtype: torch.dtype,
-        epilogue: _Epilogue,
+        epilogue: Epilogue,
     ) -> Tensor:
-        weights, scales, offsets = piece.data, piece.scales, None
+        weights, scales = piece.data, piece.scales
         if piece.channels:
-            x, offsets = x * piece.channels.spread, (x * piece.channels.mean).sum(1)
-        if scales is None:
-            x = x.to(weights.dtype)
-        else:  # int8 weights meet x on the tensor cores, which take no float32
-            x = x.to(torch.bfloat16 if model == torch.float32 else model)
-        x = _padded(x, weights.shape[1])
+            epilogue = epilogue._replace(offsets=(x * piece.channels.mean).sum(1))
+            x = x * piece.channels.spread
+        x = piece.prepare(x, model)
         # The kernels give their results in the type of x, or in float32.
         given = dtype if dtype == x.dtype else torch.float32
 
         if len(x) <= _FEW_ROWS[weights.dtype]:
             out = self._new(given, len(x), piece.outputs)
-            self._kernels.linear(out, x, weights, scales, offsets, *epilogue)
+            self._kernels.linear(out, x, weights, scales, epilogue, NO_TILES)
             return out.to(dtype)
         if scales is not None:
             weights = self._new(x.dtype, *weights.shape)
             self._kernels.dequantize(weights, piece.data, scales)
-        return self._multiply_many(x, weights, piece.outputs, given, offsets, epilogue).to(dtype)
+        return self._multiply_many(x, weights, piece.outputs, given, epilogue).to(dtype)
 
     def _multiply_quantised(
-        self, x: Tensor, piece: QuantisedPiece, dtype: torch.dtype, epilogue: _Epilogue
+        self, x: Tensor, piece: QuantisedPiece, dtype: torch.dtype, epilogue: Epilogue
     ) -> Tensor:
-        if piece.order is None:
-            x = _padded(x, piece.columns)
-        else:
-            x = functional.pad(x, (0, 1)).index_select(1, piece.order)
+        x = piece.prepare(x)
         if len(x) <= _FEW_QUANTISED_ROWS and x.dtype != torch.float32:
             out = self._new(dtype, len(x), piece.outputs)
-            self._kernels.quantised_linear(out, x, *epilogue, piece.planes)
+            self._kernels.quantised_linear(out, x, piece.planes, epilogue, NO_TILES)
             return out
-        weights = self._new(x.dtype, len(piece.data), piece.columns)
+        return self._multiply_many(x, self._expand(piece, x.dtype), piece.outputs, dtype, epilogue)
+
+    def _expand(self, piece: QuantisedPiece, dtype: torch.dtype) -> Tensor:
+        weights = self._new(dtype, len(piece.data), piece.columns)
         self._kernels.expand(weights, None, piece.planes)
-        return self._multiply_many(x, weights, piece.outputs, dtype, None, epilogue)
+        return weights
 
     def _multiply_many(
-        self,
-        x: Tensor,
-        weights: Tensor,
-        outputs: int,
-        dtype: torch.dtype,
-        offsets: Tensor | None,
-        epilogue: _Epilogue,
+        self, x: Tensor, weights: Tensor, outputs: int, dtype: torch.dtype, epilogue: Epilogue
     ) -> Tensor:
         """With cuBLAS."""
         sums = x @ weights.T if dtype == x.dtype else torch.mm(x, weights.T, out_dtype=dtype)
         out = sums if len(weights) == outputs else self._new(dtype, len(x), outputs)
-        terms = (offsets, epilogue.bias, epilogue.residual)
-        if out is not sums or epilogue.activation or any(term is not None for term in terms):
-            self._kernels.finish_linear(out, sums, offsets, *epilogue)
+        if out is not sums or not epilogue.is_idle:
+            self._kernels.finish_linear(out, sums, epilogue)
         return out
 
-    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        out = self._new(torch.float32, len(positions), 2, len(frequencies))
-        self._kernels.angles(out, positions, frequencies, scale)
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        weights = stack.pieces[0].data.unflatten(0, (stack.count, -1))
+        weights = weights[:, : stack.outputs, : stack.inputs]
+        by_head = x.unflatten(1, (stack.count, -1)).transpose(0, 1)
+        return torch.bmm(by_head, weights.mT).transpose(0, 1).flatten(1).contiguous()
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        mixture: Mixture,
+        residual: Tensor | None = None,
+        residual_scale: float = 1.0,
+    ) -> Tensor:
+        tokens, count = logits.shape
+        out = self._new(torch.float32, tokens, mixture.down.outputs)
+        if not tokens:
+            return out
+        chosen = self._new(torch.int32, tokens * mixture.routing.active)
+        weights = self._new(torch.float32, tokens, mixture.routing.active)
+        self._kernels.route(chosen, weights, logits, *mixture.routing)
+        pairs, size = self._new(torch.int32, len(chosen)), tile_size(len(chosen), count)
+        tiles = self._new(torch.int32, min(len(pairs), len(pairs) // size + count), 3)
+        self._kernels.sort_pairs(pairs, tiles, chosen, count, size)
+
+        def multiply(x: Tensor, piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
+            own = Tiles(tiles, pairs, size, rows=len(piece.data) // count)
+            return self._multiply_stack(x, piece, chosen, own, dtype, epilogue)
+
+        (gate, *ups), (down,), working = mixture.up.pieces, mixture.down.pieces, mixture.up.dtype
+        x = x.to(working)
+        up = multiply(x, ups[0], torch.float32, Epilogue.of(ups[0])) if ups else None
+        hidden = multiply(x, gate, working, Epilogue.of(gate, mixture.activation, up))
+        results = multiply(hidden, down, working, Epilogue.of(down))
+        self._kernels.combine(out, results, weights, residual, residual_scale)
+        return out
+
+    def _multiply_stack(
+        self,
+        x: Tensor,
+        piece: Piece,
+        chosen: Tensor,
+        tiles: Tiles,
+        dtype: torch.dtype,
+        epilogue: Epilogue,
+    ) -> Tensor:
+        """A row for each pair. x has one for each token, or for each pair too."""
+        out = self._new(dtype, len(chosen), piece.outputs)
+        if isinstance(piece, DensePiece):
+            x = piece.prepare(x, x.dtype)
+            self._kernels.linear(out, x, piece.data, piece.scales, epilogue, tiles)
+            return out
+        assert isinstance(piece, QuantisedPiece)
+        x = piece.prepare(x, chosen)
+        if x.dtype == torch.float32:
+            self._kernels.linear(out, x, self._expand(piece, x.dtype), None, epilogue, tiles)
+        else:
+            self._kernels.quantised_linear(out, x, piece.planes, epilogue, tiles)
+        return out
+
+    def angles(
+        self, positions: Tensor, tables: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
+        out = self._new(torch.float32, len(positions), 2, frequencies.shape[1])
+        self._kernels.angles(out, positions, tables, frequencies, scale)
         return out
 
     def rotate_and_store(
         self,
         qkv: Tensor,
         cache: Tensor,
-        slots: Tensor,
+        slots: Tensor | None,
         rotation: Rotation | None,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norms: HeadNorms = NO_NORMS,
     ) -> Tensor:
-        kv_heads, head_size = cache.shape[2], cache.shape[3] // BLOCK_TOKENS
-        query = self._new(qkv.dtype, len(qkv), qkv.shape[1] // head_size - 2 * kv_heads, head_size)
-        self._kernels.rotate_and_store(
-            query,
-            qkv,
-            cache,
-            slots,
-            *(rotation or (None, 0)),
-            *((query_norm.weight, query_norm.eps) if query_norm else (None, 0.0)),
-            *((key_norm.weight, key_norm.eps) if key_norm else (None, 0.0)),
-        )
+        _, kinds, kv_heads, page = cache.shape
+        head_size, stored = page // BLOCK_TOKENS, 0 if slots is None else kinds * kv_heads
+        query = self._new(qkv.dtype, len(qkv), qkv.shape[1] // head_size - stored, head_size)
+        turning = rotation or (None, 0)
+        self._kernels.rotate_and_store(query, qkv, cache, slots, *turning, *norms.flat())
         return query
 
     def attend(
-        self,
-        query: Tensor,
-        cache: Tensor,
-        paging: Paging,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, query: Tensor, cache: Tensor, paging: Paging, scoring: Scoring, value_size: int = 0
     ) -> Tensor:
         tokens, heads, head_size = query.shape
+        value_size = value_size or head_size
         rows, table_width = paging.block_tables.shape
         blocks = max(1, rows * cache.shape[2] + tokens * heads // _ATTENTION_TILE)
         splits = min(
@@ -246,11 +299,21 @@ class CudaOps(Ops):
         )
         partials = log_sums = None
         if splits > 1:
-            partials = self._new(torch.float32, tokens * heads, splits, head_size)
+            partials = self._new(torch.float32, tokens * heads, splits, value_size)
             log_sums = self._new(torch.float32, tokens * heads, splits)
-        out = self._new(query.dtype, tokens, heads * head_size)
+        out = self._new(query.dtype, tokens, heads * value_size)
         where = (paging.row_starts, paging.block_tables, paging.positions, paging.visible)
-        self._kernels.attend(out, partials, log_sums, query, cache, *where, slopes, scale, window)
+        self._kernels.attend(out, partials, log_sums, query, cache, *where, *scoring)
+        return out
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, paging: Paging, rule: DeltaRule
+    ) -> Tensor:
+        where = states, paging.row_starts, paging.positions, paging.states
+        mixed = self._new(torch.float32, *qkv.shape)
+        self._kernels.convolve(mixed, qkv, *where, rule.taps)
+        out = self._new(torch.float32, len(qkv), rule.values)
+        self._kernels.delta_rule(out, mixed, gates, *where, *rule[1:])
         return out
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
@@ -270,7 +333,3 @@ class CudaOps(Ops):
 
     def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
-
-
-def _padded(x: Tensor, width: int) -> Tensor:
-    return x if x.shape[1] == width else functional.pad(x, (0, width - x.shape[1]))

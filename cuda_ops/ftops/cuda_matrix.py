@@ -1,15 +1,46 @@
-"""How a matrix of floats or of int8 is stored on a GPU."""
+"""How a matrix of floats or of int8 is stored on a GPU, and what follows any product."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ftcluster.spec import Activation
 from ftops.matrix import Dense, Piece
 
 _CHUNK_VALUES = 1 << 24  # converted at a time, so that loading needs little more than the weights
 _NARROW = 1 / 40  # of the median channel's spread: about one step of int8
+
+
+_ACTIVATIONS = (None, *get_args(Activation))
+
+
+class Epilogue(NamedTuple):
+    """As csrc/cuda/kernels.h takes it."""
+
+    offsets: Tensor | None
+    bias: Tensor | None
+    times: Tensor | None
+    residual: Tensor | None
+    residual_scale: float
+    activation: int
+    gated: bool
+
+    @classmethod
+    def of(
+        cls, piece: Piece, activation: Activation | None = None, times: Tensor | None = None
+    ) -> Epilogue:
+        times = None if times is None else times.float()
+        return cls(None, piece.bias, times, None, 0.0, _ACTIVATIONS.index(activation), piece.gated)
+
+    @property
+    def is_idle(self) -> bool:
+        terms = self.offsets, self.bias, self.times, self.residual
+        return not self.activation and all(term is None for term in terms)
 
 
 class Channels(NamedTuple):
@@ -31,16 +62,29 @@ class DensePiece(Piece):
     scales: Tensor | None = None  # if data is int8
     channels: Channels | None = None
 
+    def prepare(self, x: Tensor, model: torch.dtype) -> Tensor:
+        """x as the kernels take it. int8 meets it on the tensor cores, which take no float32."""
+        dtype = self.data.dtype
+        if dtype == torch.int8:
+            dtype = torch.bfloat16 if model == torch.float32 else model
+        return padded(x.to(dtype), self.data.shape[1])
+
+
+def padded(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[1] == width else functional.pad(x, (0, width - x.shape[1]))
+
 
 def store_dense(
-    source: Dense, bias: Tensor | None, gated: bool, device: torch.device
+    source: Dense, bias: Tensor | None, gated: bool, device: torch.device, standardise: bool
 ) -> DensePiece:
     weight, int8 = source.values, source.held_as == torch.int8
     rows, inputs = weight.shape
     shape = (rows + -rows % 8, inputs + -inputs % 16)
     data = torch.zeros(shape, dtype=source.held_as, device=device)
     scales = torch.zeros(len(data), device=device) if int8 else None
-    channels = _measure(weight, device) if int8 and _has_narrow_channel(weight) else None
+    channels = None
+    if int8 and standardise and _has_narrow_channel(weight):
+        channels = _measure(weight, device)
 
     step = max(1, _CHUNK_VALUES // inputs)
     for start in range(0, rows, step):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ftcluster.formats import Quantised
+from ftops.cuda_matrix import padded
 from ftops.matrix import Piece, host_planes
 
 SLAB = 128  # inputs
@@ -39,6 +40,16 @@ class QuantisedPiece(Piece):
     @property
     def columns(self) -> int:
         return self.data.shape[1] * SLAB
+
+    def prepare(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """x as the kernels take it. A stack needs the matrix that each pair has chosen."""
+        if self.order is None:
+            return padded(x, self.columns)
+        x = functional.pad(x, (0, 1))
+        if chosen is None:
+            return x.index_select(1, self.order)
+        by_pair = x[:, None].expand(-1, len(chosen) // len(x), -1).flatten(0, 1)
+        return by_pair.gather(1, self.order.index_select(0, chosen))
 
 
 def store_quantised(

@@ -6,15 +6,17 @@ T is the number of tokens in a step, R its rows, and S the positions that it sam
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ftcluster.errors import UserError
 from ftcluster.formats import Quantised
-from ftcluster.spec import Activation
-from ftops.matrix import Matrix, Piece, Source, stacked
+from ftcluster.spec import BLOCK_TOKENS, Activation
+from ftops.matrix import Matrix, Piece, Rows, joined
 
 
 class Norm(NamedTuple):
@@ -22,6 +24,21 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     rms: bool  # RMSNorm, or else LayerNorm
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorms without bias."""
+
+    query: Norm | None = None
+    key: Norm | None = None
+    value: Norm | None = None
+
+    def flat(self) -> list[Tensor | float | None]:
+        """Each one's weight and eps, as the kernels take them."""
+        return [x for norm in self for x in ((norm.weight, norm.eps) if norm else (None, 0.0))]
+
+
+NO_NORMS = HeadNorms()
 
 
 class Rotation(NamedTuple):
@@ -37,6 +54,61 @@ class Paging(NamedTuple):
     positions: Tensor  # [T], consecutive within a row
     visible: Tensor  # [T]: a token sees the keys before this position, usually its own + 1
     slots: Tensor  # [T]: block * BLOCK_TOKENS + offset, where the token's K and V go
+    states: Tensor  # [R]: the slot of each row's recurrent state
+
+
+class Scoring(NamedTuple):
+    """score = scale * (1 + growth * ln(1 + position // period)) * q·k + slope * distance
+
+    The distance is the key's position less the query's.
+    """
+
+    scale: float
+    window: int = 0  # hides all keys but the token's own and the window - 1 before it
+    slopes: Tensor | None = None  # [heads]
+    sinks: Tensor | None = None  # [heads]: one more score in the softmax, whose value is zero
+    growth: float = 0.0
+    period: int = 1
+
+
+class DeltaRule(NamedTuple):
+    """The constants of a recurrent layer. Head h has key head (first + h) // group % key_heads."""
+
+    taps: Tensor  # [width, channels] of the convolution, for the oldest token first
+    rates: Tensor  # [heads], which are negative
+    biases: Tensor  # [heads]
+    key_heads: int
+    key_size: int
+    group: int
+    first: int
+
+    @property
+    def values(self) -> int:
+        """Of all the heads."""
+        return self.taps.shape[1] - 2 * self.key_heads * self.key_size
+
+
+class Routing(NamedTuple):
+    """A token takes the `active` experts with the highest score + bias, the lower among equals.
+
+    Only `kept_groups` of the groups count, those whose two best have the highest sum. An expert's
+    weight is its score, perhaps divided by the sum of those chosen, times its scale.
+    """
+
+    active: int
+    sigmoid: bool  # a score is the sigmoid of a logit, or else the softmax
+    renormalise: bool
+    groups: int
+    kept_groups: int
+    bias: Tensor | None
+    scales: Tensor
+
+
+class Mixture(NamedTuple):
+    routing: Routing
+    up: Matrix  # a gated stack
+    down: Matrix
+    activation: Activation
 
 
 class Draws(NamedTuple):
@@ -61,42 +133,59 @@ class Ops(ABC):
         """A float32 copy on the device, which never changes. Only such a tensor may be taped."""
         return values.to(self.device, torch.float32, copy=True)
 
-    def pack(
-        self,
-        sources: Sequence[Source],
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-    ) -> Matrix:
-        """Stack the sources' rows into one matrix on the device, for a model of `dtype`.
+    def pack(self, parts: Sequence[Rows], dtype: torch.dtype, *, gated: bool = False) -> Matrix:
+        """Join the parts' rows into one matrix on the device, for a model of `dtype`.
 
-        The first half of a gated matrix's rows are the gate's. It has one source or two.
+        The first half of a gated matrix's rows are the gate's. It has one part or two.
         """
-        joined = list(stacked(sources))
-        sizes = [source.shape[0] for source in joined]
-        biases = [None] * len(sizes) if bias is None else map(self.constant, bias.split(sizes))
-        pieces = tuple(
-            self._pack(source, own_bias, gated and len(joined) == 1)
-            for source, own_bias in zip(joined, biases, strict=True)
-        )
-        outputs = sum(sizes) // 2 if gated else sum(sizes)
-        return Matrix(pieces, outputs, sources[0].shape[1], dtype, gated)
+        return _matrix(parts, dtype, gated, self._pack)
+
+    def pack_stack(
+        self, matrices: Iterable[Sequence[Rows]], dtype: torch.dtype, *, gated: bool = False
+    ) -> Matrix:
+        """The same for a stack. It takes one matrix at a time, so they need not all be read."""
+        columns: list[list[Piece]] = []
+        for parts in matrices:
+            matrix = _matrix(parts, dtype, gated, self._pack_for_stack)
+            columns = columns or [[] for _ in matrix.pieces]
+            if len(columns) != len(matrix.pieces):
+                raise UserError("a layer's experts order their inputs in ways that cannot be mixed")
+            for column, piece in zip(columns, matrix.pieces, strict=True):
+                column.append(piece)
+        count = len(columns[0])
+        return replace(matrix, pieces=tuple(map(self._stack, columns)), count=count)
 
     @abstractmethod
-    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece: ...
+    def _pack(self, rows: Rows, gated: bool) -> Piece: ...
+
+    def _pack_for_stack(self, rows: Rows, gated: bool) -> Piece:
+        return self._pack(rows, gated)
+
+    @abstractmethod
+    def _stack(self, pieces: list[Piece]) -> Piece:
+        """It may empty the list, so that each piece is freed as soon as it is copied."""
 
     @abstractmethod
     def round_to_int4(self, weight: Tensor) -> Quantised:
         """A host matrix of any float dtype, in the scheme INT4."""
 
-    @abstractmethod
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
-        """One layer's KV cache, [blocks, 2, kv_heads, BLOCK_TOKENS * head_size].
+    def new_cache(
+        self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, kinds: int = 2
+    ) -> Tensor:
+        """One layer's KV cache, [blocks, kinds, kv_heads, BLOCK_TOKENS * head_size].
 
-        The order within the last axis is the back end's own. Slots that a sequence has not
-        written may hold anything, NaN included, and must not touch its results.
+        The kinds are keys and values, or for latents only keys. The order within the last axis is
+        the back end's own. Slots that a sequence has not written may hold anything, NaN included,
+        and must not touch its results.
         """
+        return self._reserve((blocks, kinds, kv_heads, BLOCK_TOKENS * head_size), dtype)
+
+    def new_states(self, slots: int, size: int) -> Tensor:
+        """One recurrent layer's states. They too may hold anything, in the back end's own order."""
+        return self._reserve((slots, size), torch.float32)
+
+    @abstractmethod
+    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
@@ -106,7 +195,16 @@ class Ops(ABC):
     def norm(
         self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
     ) -> Tensor:
-        """norm(x) + residual, as `dtype`. x is float32 [T, hidden]."""
+        """norm(x) + residual, as `dtype`. x is float32, and each row one or more norms wide."""
+
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        """The factors are float32: [T, 1], or [1] for all rows."""
+        return (x * factors).to(x.dtype)
+
+    def concatenate(self, left: Tensor, right: Tensor, parts: int = 1) -> Tensor:
+        """Cut the rows of both into so many parts, and let those take turns."""
+        both = [x.unflatten(1, (parts, -1)) for x in (left, right)]
+        return torch.cat(both, dim=2).flatten(1)
 
     @abstractmethod
     def linear(
@@ -117,18 +215,41 @@ class Ops(ABC):
         activation: Activation | None = None,
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
+        *,
+        times: Tensor | None = None,
     ) -> Tensor:
         """activation(x Wᵀ + b) + residual_scale * residual, as `dtype`, summed in float32.
 
-        A gated matrix gives activation(gate) * up. x is float32 or of the working dtype, and
-        may be rounded to the matrix's precision first.
+        A gated matrix gives activation(gate) * up. Another of one piece may be given its up, as
+        `times`. x is float32 or of the working dtype, and may be rounded to the matrix's precision.
         """
 
     @abstractmethod
-    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        """Part h of each row of x times matrix h of a stack of floats, in the working dtype."""
+
+    @abstractmethod
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        mixture: Mixture,
+        residual: Tensor | None = None,
+        residual_scale: float = 1.0,
+    ) -> Tensor:
+        """Σ weight * down(activation(gate(x)) * up(x)) + residual_scale * residual, as float32.
+
+        The sum is over the experts that the float32 logits [T, experts] choose for each token.
+        """
+
+    @abstractmethod
+    def angles(
+        self, positions: Tensor, tables: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
         """scale * (cos, sin) of position * frequency, as float32 [T, 2, pairs].
 
         positions is [T, streams]. The pairs are divided evenly, in order, among the streams.
+        `tables` has each token's row of the frequencies.
         """
 
     @abstractmethod
@@ -136,30 +257,38 @@ class Ops(ABC):
         self,
         qkv: Tensor,
         cache: Tensor,
-        slots: Tensor,
+        slots: Tensor | None,
         rotation: Rotation | None,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norms: HeadNorms = NO_NORMS,
     ) -> Tensor:
-        """Normalise and rotate each head of Q and K, write K and V to the cache, and return Q.
+        """Normalise each head, rotate those of Q and K, write K and V to the cache, and return Q.
 
-        qkv is [T, (heads + 2 * kv_heads) * head_size], and Q is [T, heads, head_size].
-        The two norms are RMSNorms without bias.
+        qkv is [T, (heads + kinds * kv_heads) * head_size], and Q is [T, heads, head_size].
+        Without slots, qkv has only Q.
         """
 
     @abstractmethod
     def attend(
-        self,
-        query: Tensor,
-        cache: Tensor,
-        paging: Paging,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, query: Tensor, cache: Tensor, paging: Paging, scoring: Scoring, value_size: int = 0
     ) -> Tensor:
-        """softmax(scale * q·k + slope * (key position - own position)) v, [T, heads * head_size].
+        """softmax(scores) v, as [T, heads * the size of a value].
 
-        A window of w hides all keys but the token's own and the w - 1 before it.
+        In a cache of only keys, the values are their last `value_size` channels.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, paging: Paging, rule: DeltaRule
+    ) -> Tensor:
+        """Gated DeltaNet's recurrence, [T, heads * value size]. All tensors are float32.
+
+        qkv is [T, channels], and gates is each head's b and then its a. For each token and head:
+
+            q, k, v = silu(convolution(qkv)), with q and k scaled to lengths of 1 / √key_size and 1
+            S = exp(rate * softplus(a + bias)) * S
+            S = S + sigmoid(b) * k (v - Sᵀk)ᵀ, and the result is Sᵀq
+
+        A row goes on from the state in its slot, or at position 0 from zeros.
         """
 
     @abstractmethod
@@ -178,3 +307,12 @@ class Ops(ABC):
         tie with its last one. The draw is the highest score / temperature + Gumbel noise, where
         the noise is a function of the row's key and the token id: see `reference.gumbel_noise`.
         """
+
+
+def _matrix(
+    parts: Sequence[Rows], dtype: torch.dtype, gated: bool, pack: Callable[[Rows, bool], Piece]
+) -> Matrix:
+    runs = list(joined(parts))
+    pieces = tuple(pack(run, gated and len(runs) == 1) for run in runs)
+    rows = sum(run.source.shape[0] for run in runs)
+    return Matrix(pieces, rows // 2 if gated else rows, parts[0].source.shape[1], dtype, gated)

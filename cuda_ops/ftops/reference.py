@@ -1,19 +1,30 @@
 """Every op in plain torch. This defines what the kernels compute; it never serves requests."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from ftcluster.formats import Quantised
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops.cpu import CpuOps
-from ftops.matrix import Matrix, Piece, Source
-from ftops.ops import Draws, Norm, Ops, Paging, Rotation
+from ftops.matrix import Matrix, Piece, Rows, dequantise
+from ftops.ops import (
+    NO_NORMS,
+    DeltaRule,
+    Draws,
+    HeadNorms,
+    Mixture,
+    Norm,
+    Ops,
+    Paging,
+    Rotation,
+    Routing,
+    Scoring,
+)
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -21,6 +32,9 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "silu": functional.silu,
+    "clamped_silu": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7)),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
@@ -39,32 +53,32 @@ def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def dequantise(source: Quantised) -> Tensor:
-    """The float32 matrix that a Quantised stands for."""
-    scheme, codes = source.scheme, torch.from_numpy(source.codes)
-    if scheme.is_float:
-        values = codes.view(torch.float8_e4m3fn).float()
-    elif scheme.table:
-        values = torch.tensor(scheme.table)[codes.long()].float()
-    else:
-        values = codes.float() - scheme.zero
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights, [T, active]."""
 
-    def spread(plane: NDArray[Any] | None, step: int) -> Tensor:
-        if plane is None:
-            return torch.ones(())
-        return torch.from_numpy(plane).repeat_interleave(step, 1)[:, : codes.shape[1]]
+    def best(keys: Tensor, count: int) -> Tensor:
+        return keys.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
-    scales, minimums = spread(source.scales, scheme.block), spread(source.minimums, scheme.block)
-    factors, offsets = spread(source.factors, scheme.group), spread(source.offsets, scheme.group)
-    if scheme.nibbles:
-        factors, offsets = offsets & 15, offsets >> 4
-    weight = scales * factors * values
-    if scheme.minimums or scheme.offsets:
-        weight -= (minimums if scheme.minimums else scales) * offsets
-    if source.order is None:
-        return weight
-    order = torch.from_numpy(source.order)
-    return weight[:, order.argsort()[-source.inputs :]]  # the padding sorts first
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    keys = scores if routing.bias is None else scores + routing.bias
+    groups = keys.unflatten(1, (routing.groups, -1))
+    kept = best(groups.gather(2, best(groups, 2)).sum(2), routing.kept_groups)
+    penalties = torch.full(groups.shape[:2], -torch.inf).scatter(1, kept, 0)
+    chosen = best((groups + penalties[..., None]).flatten(1), routing.active)
+    weights = scores.gather(1, chosen)
+    if routing.renormalise:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return chosen, weights * routing.scales[chosen]
+
+
+def _one_of(stack: Matrix, index: int) -> Matrix:
+    pieces = [
+        replace(
+            piece, data=piece.data[index], bias=None if piece.bias is None else piece.bias[index]
+        )
+        for piece in stack.pieces
+    ]
+    return replace(stack, pieces=tuple(pieces), count=1)
 
 
 class ReferenceOps(Ops):
@@ -74,8 +88,9 @@ class ReferenceOps(Ops):
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def _pack(self, source: Source, bias: Tensor | None, gated: bool) -> Piece:
+    def _pack(self, rows: Rows, gated: bool) -> Piece:
         """Never rounds to int8: those kernels are judged against the exact result."""
+        source, bias = rows
         if isinstance(source, Quantised):
             data = dequantise(source)
         else:
@@ -84,12 +99,17 @@ class ReferenceOps(Ops):
             )
         return Piece(data.float(), len(data) // 2 if gated else len(data), gated, bias)
 
+    def _stack(self, pieces: list[Piece]) -> Piece:
+        biases = [piece.bias for piece in pieces if piece.bias is not None]
+        data = torch.stack([piece.data for piece in pieces])
+        return replace(pieces[0], data=data, bias=torch.stack(biases) if biases else None)
+
     def round_to_int4(self, weight: Tensor) -> Quantised:
         """There is no one right result, so this takes that of the plainest kernel."""
         return CpuOps(1, isa="portable").round_to_int4(weight)
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(blocks, 2, kv_heads, BLOCK_TOKENS * head_size, dtype=dtype)
+    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.pieces[0].data[ids]
@@ -97,11 +117,11 @@ class ReferenceOps(Ops):
     def norm(
         self, x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None
     ) -> Tensor:
-        centred = x if norm.rms else x - x.mean(-1, keepdim=True)
+        runs: Tensor = x.unflatten(-1, (-1, len(norm.weight)))
+        centred = runs if norm.rms else runs - runs.mean(-1, keepdim=True)
         y = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
-        for term in (norm.bias, residual):
-            y = y if term is None else y + term
-        return y.to(dtype)
+        y = (y if norm.bias is None else y + norm.bias).flatten(-2)
+        return (y if residual is None else y + residual).to(dtype)
 
     def linear(
         self,
@@ -111,30 +131,55 @@ class ReferenceOps(Ops):
         activation: Activation | None = None,
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
+        *,
+        times: Tensor | None = None,
     ) -> Tensor:
         y = torch.cat([functional.linear(x.float(), p.data, p.bias) for p in matrix.pieces], 1)
-        activated = _ACTIVATIONS[activation](y[:, : matrix.outputs])
-        y = activated * y[:, matrix.outputs :] if matrix.gated else activated
+        up = y[:, matrix.outputs :] if matrix.gated else times
+        y = _ACTIVATIONS[activation](y[:, : matrix.outputs])
+        if up is not None:
+            y = y * (up.clamp(-7, 7) + 1 if activation == "clamped_silu" else up)
         return (y if residual is None else y + residual_scale * residual).to(dtype)
 
-    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        pairs_per_stream = len(frequencies) // positions.shape[1]
-        turns = positions.float().repeat_interleave(pairs_per_stream, dim=1) * frequencies
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        by_head = x.float().unflatten(1, (stack.count, -1))
+        return torch.einsum("thi,hoi->tho", by_head, stack.pieces[0].data).flatten(1)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        mixture: Mixture,
+        residual: Tensor | None = None,
+        residual_scale: float = 1.0,
+    ) -> Tensor:
+        chosen, weights = route(logits, mixture.routing)
+        out = torch.zeros(len(x), mixture.down.outputs)
+        for expert in chosen.unique().tolist():
+            tokens, choices = (chosen == expert).nonzero().unbind(1)
+            up, down = _one_of(mixture.up, expert), _one_of(mixture.down, expert)
+            hidden = self.linear(x[tokens], up, torch.float32, mixture.activation)
+            out[tokens] += weights[tokens, choices, None] * self.linear(hidden, down, torch.float32)
+        return out if residual is None else out + residual_scale * residual
+
+    def angles(
+        self, positions: Tensor, tables: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
+        pairs_per_stream = frequencies.shape[1] // positions.shape[1]
+        turns = positions.float().repeat_interleave(pairs_per_stream, dim=1) * frequencies[tables]
         return torch.stack([turns.cos(), turns.sin()], dim=1) * scale
 
     def rotate_and_store(
         self,
         qkv: Tensor,
         cache: Tensor,
-        slots: Tensor,
+        slots: Tensor | None,
         rotation: Rotation | None,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norms: HeadNorms = NO_NORMS,
     ) -> Tensor:
         pages = cache.unflatten(3, (BLOCK_TOKENS, -1))
-        kv_heads, head_size = pages.shape[2], pages.shape[4]
+        _, kinds, kv_heads, _, head_size = pages.shape
         heads = qkv.float().unflatten(1, (-1, head_size))
-        query, key, value = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
 
         def prepare(x: Tensor, norm: Norm | None) -> Tensor:
             x = x.clone() if norm is None else self.norm(x, norm, torch.float32)
@@ -147,22 +192,25 @@ class ReferenceOps(Ops):
                 x[..., first], x[..., second] = u * cos - v * sin, v * cos + u * sin
             return x
 
-        written = torch.stack([prepare(key, key_norm), value], dim=1)
+        if slots is None:
+            return prepare(heads, norms.query)
+        query, stored = heads.tensor_split([-kinds * kv_heads], dim=1)
+        key, value = stored.tensor_split([kv_heads], dim=1)
+        if norms.value:
+            value = self.norm(value, norms.value, torch.float32)
+        written = torch.cat([prepare(key, norms.key), value], dim=1).unflatten(1, (kinds, kv_heads))
         pages[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = written.to(cache.dtype)
-        return prepare(query, query_norm).contiguous()
+        return prepare(query, norms.query).contiguous()
 
     def attend(
-        self,
-        query: Tensor,
-        cache: Tensor,
-        paging: Paging,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, query: Tensor, cache: Tensor, paging: Paging, scoring: Scoring, value_size: int = 0
     ) -> Tensor:
         pages = cache.unflatten(3, (BLOCK_TOKENS, -1))
-        group = query.shape[1] // cache.shape[2]
-        out = torch.zeros(query.shape)
+        (tokens, heads, head_size), window = query.shape, scoring.window
+        out = torch.zeros(tokens, heads, value_size or head_size)
+        growth = scoring.growth * (paging.positions // scoring.period).log1p()
+        query = query.float() * scoring.scale * (1 + growth[:, None, None])
+        sinks = torch.full([heads], -torch.inf) if scoring.sinks is None else scoring.sinks
         starts = paging.row_starts.tolist()
         for table, start, end in zip(paging.block_tables, starts, starts[1:], strict=False):
             if start == end:
@@ -170,14 +218,44 @@ class ReferenceOps(Ops):
             visible = paging.visible[start:end, None]
             at = torch.arange(int(visible.max()))
             stored = pages[table[at // BLOCK_TOKENS], :, :, at % BLOCK_TOKENS].float()
-            keys, values = stored.repeat_interleave(group, dim=2).unbind(1)
-            scores = scale * torch.einsum("thd,khd->htk", query[start:end].float(), keys)
+            stored = stored.repeat_interleave(heads // cache.shape[2], dim=2)
+            keys, values = stored[:, 0], stored[:, -1, :, -out.shape[2] :]
+            scores = torch.einsum("thd,khd->htk", query[start:end], keys)
             distance = at - paging.positions[start:end, None]
-            if slopes is not None:
-                scores += slopes[:, None, None] * distance
+            if scoring.slopes is not None:
+                scores += scoring.slopes[:, None, None] * distance
             hidden = (at >= visible) | (distance <= -window) if window else at >= visible
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[start:end] = torch.einsum("htk,khd->thd", weights, values)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            total = scores.logsumexp(-1, keepdim=True).logaddexp(sinks[:, None, None])
+            out[start:end] = torch.einsum("htk,khd->thd", (scores - total).exp(), values)
+        return out.flatten(1)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, paging: Paging, rule: DeltaRule
+    ) -> Tensor:
+        (width, channels), heads = rule.taps.shape, len(rule.rates)
+        keys = rule.key_heads * rule.key_size
+        key_head = (rule.first + torch.arange(heads)) // rule.group % rule.key_heads
+        betas = gates[:, :heads].sigmoid()
+        decays = (rule.rates * functional.softplus(gates[:, heads:] + rule.biases)).exp()
+
+        def unit(x: Tensor) -> Tensor:
+            x = x.view(-1, rule.key_size)[key_head]
+            return x * torch.rsqrt(x.square().sum(1, keepdim=True) + 1e-6)
+
+        out = torch.zeros(len(qkv), heads, rule.values // heads)
+        slots = paging.states.repeat_interleave(paging.row_starts.diff())
+        for t, slot in enumerate(slots.tolist()):
+            if paging.positions[t] == 0:
+                states[slot] = 0
+            recent, state = states[slot].tensor_split([(width - 1) * channels])
+            window = torch.cat([recent, qkv[t]]).view(width, channels)
+            recent.copy_(window[1:].flatten())
+            q, k, v = functional.silu((window * rule.taps).sum(0)).tensor_split([keys, 2 * keys])
+            state = state.view(heads, rule.key_size, -1).mul_(decays[t, :, None, None])
+            error = v.view(heads, -1) - torch.einsum("hkv,hk->hv", state, unit(k))
+            state += torch.einsum("h,hk,hv->hkv", betas[t], unit(k), error)
+            out[t] = torch.einsum("hkv,hk->hv", state, unit(q)) / rule.key_size**0.5
         return out.flatten(1)
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:

@@ -30,9 +30,11 @@ FORMATS: dict[str, GgufBlocks | PackedIntegers | ScaledBytes] = {
 }
 
 
-def random_quantised(name: str, rows: int, inputs: int, extreme: bool = False) -> Quantised:
+def random_quantised(
+    name: str, rows: int, inputs: int, extreme: bool = False, seed: int = 0
+) -> Quantised:
     """Weights of about 1 / √inputs. If `extreme`, a row has only the lowest or highest code."""
-    format, random = FORMATS[name], np.random.default_rng(rows)
+    format, random = FORMATS[name], np.random.default_rng(rows + seed)
     planes = {}
     for kind, plane in format.planes((rows, inputs)).items():
         if kind == "groups" and isinstance(format, PackedIntegers):  # uneven, as on one rank
@@ -52,6 +54,11 @@ def random_quantised(name: str, rows: int, inputs: int, extreme: bool = False) -
         codes = np.where(codes & 127 == 127, codes - 1, codes)  # no NaN
 
     def scales(unit: float) -> np.ndarray:
+        if scheme.scale_dtype == "exponent":
+            exponents = random.integers(-1, 2, matrix.scales.shape) + round(
+                np.log2(unit / inputs**0.5)
+            )
+            return np.asarray(np.exp2(exponents), np.float32)
         values = torch.from_numpy(random.uniform(-2, 2, matrix.scales.shape) * unit / inputs**0.5)
         return values.to(getattr(torch, scheme.scale_dtype)).float().numpy()
 

@@ -1,5 +1,6 @@
 """How the cases in `ftops.cases` call each op. Nothing here knows a back end's layouts."""
 
+import itertools
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
@@ -8,8 +9,19 @@ import torch
 from torch import Tensor
 
 from ftcluster.spec import BLOCK_TOKENS, Activation, blocks_for
-from ftops.matrix import Dense, Matrix, Source
-from ftops.ops import Draws, Norm, Ops, Paging, Rotation
+from ftops.matrix import Dense, Matrix, Rows, Source
+from ftops.ops import (
+    DeltaRule,
+    Draws,
+    HeadNorms,
+    Mixture,
+    Norm,
+    Ops,
+    Paging,
+    Rotation,
+    Routing,
+    Scoring,
+)
 from ftops.reference import ReferenceOps
 from ftops.samples import FORMATS, random_quantised
 
@@ -42,7 +54,7 @@ class Inputs:
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
     ) -> Matrix:
         source = Dense(weight, torch.int8 if int8 else self.dtype)
-        return self.ops.pack([source], bias, self.dtype, gated=gated)
+        return self.ops.pack([Rows(source, bias)], self.dtype, gated=gated)
 
     def scores(self, rows: int, vocabulary: int, kind: Scores) -> Tensor:
         scores = 3 * self.host(rows, vocabulary)
@@ -63,11 +75,11 @@ class Sequences:
     """Sequences whose blocks lie shuffled in a cache that starts full of NaN."""
 
     def __init__(
-        self, given: Inputs, lengths: Sequence[int], kv_heads: int, head_size: int
+        self, given: Inputs, lengths: Sequence[int], kv_heads: int, head_size: int, kinds: int = 2
     ) -> None:
         self.given = given
         counts = [blocks_for(length) for length in lengths]
-        self.cache = given.ops.new_cache(sum(counts) + 1, kv_heads, head_size, given.dtype)
+        self.cache = given.ops.new_cache(sum(counts) + 1, kv_heads, head_size, given.dtype, kinds)
         self.cache.fill_(torch.nan)
         blocks = torch.randperm(sum(counts), generator=given.generator) + 1
         self.tables = torch.zeros(len(counts), max(counts, default=1), dtype=torch.int64)
@@ -85,6 +97,7 @@ class Sequences:
             positions=self.given.indices(positions),
             visible=self.given.indices((positions + 1).clamp(min=span)),
             slots=self.given.indices(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS),
+            states=self.given.indices(range(len(rows), 0, -1)),
         )
 
 
@@ -101,11 +114,12 @@ def norm(
     bias: bool = False,
     residual: bool = False,
     offset: float = 0.5,
+    runs: int = 1,
 ) -> Tensor:
     settings = Norm(given.floats(hidden), given.floats(hidden) if bias else None, 1e-2, rms)
-    x = given.floats(tokens, hidden) + offset
+    x = given.floats(tokens, runs * hidden) + offset
     if residual:
-        return given.ops.norm(x, settings, torch.float32, given.floats(tokens, hidden))
+        return given.ops.norm(x, settings, torch.float32, given.floats(*x.shape))
     return given.ops.norm(x, settings, given.working)
 
 
@@ -121,6 +135,7 @@ def linear(
     residual_scale: float | None = None,
     float_input: bool = False,
     spread: float = 1.0,
+    times: bool = False,
 ) -> Tensor:
     ops, rows = given.ops, 2 * outputs if gated else outputs
     weight = given.host(rows, inputs) * spread / inputs**0.5
@@ -128,15 +143,18 @@ def linear(
     matrix = given.pack(weight, offsets, gated=gated, int8=int8)
     x = given.floats(tokens, inputs) if float_input else given.activations(tokens, inputs)
     if residual_scale is None:
-        return ops.linear(x, matrix, given.working, activation)
+        up = spread * given.activations(tokens, outputs) if times else None
+        return ops.linear(x, matrix, given.working, activation, times=up)
     residual = given.floats(tokens, outputs)
     return ops.linear(x, matrix, torch.float32, activation, residual, residual_scale)
 
 
-def _source(given: Inputs, format: str, rows: int, inputs: int, extreme: bool = False) -> Source:
-    """`format` is a key of FORMATS, int4, or a float dtype."""
+def source(
+    given: Inputs, format: str, rows: int, inputs: int, extreme: bool = False, seed: int = 0
+) -> Source:
+    """`format` is a key of FORMATS, int4, int8, or a float dtype."""
     if format in FORMATS:
-        return random_quantised(format, rows, inputs, extreme)
+        return random_quantised(format, rows, inputs, extreme, seed)
     weight = given.host(rows, inputs) / inputs**0.5
     return (
         ReferenceOps().round_to_int4(weight)
@@ -146,7 +164,7 @@ def _source(given: Inputs, format: str, rows: int, inputs: int, extreme: bool = 
 
 
 def embed_quantised(given: Inputs, format: str, tokens: int, rows: int, inputs: int) -> Tensor:
-    table = given.ops.pack([_source(given, format, rows, inputs)], None, given.dtype)
+    table = given.ops.pack([Rows(source(given, format, rows, inputs))], given.dtype)
     return given.ops.embed(table, given.integers(rows, tokens))
 
 
@@ -165,9 +183,9 @@ def linear_quantised(
     x is integers times a power of two, with a 127 in every 16, so rounding it to int8 is exact.
     If `extreme`, it is ±127 throughout, which makes every sum as large as it can be.
     """
-    sources = [_source(given, name, outputs, inputs, extreme) for name in formats.split("+")]
-    bias = given.host(len(sources) * outputs)
-    matrix = given.ops.pack(sources, bias, given.dtype, gated=gated)
+    sources = [source(given, name, outputs, inputs, extreme) for name in formats.split("+")]
+    parts = [Rows(each, given.host(outputs)) for each in sources]
+    matrix = given.ops.pack(parts, given.dtype, gated=gated)
     integers = (40 * given.host(tokens, inputs)).round().clamp(-127, 127)
     integers[:, ::16] = 127
     if extreme or "ordered" in formats:
@@ -185,26 +203,28 @@ def linear_quantised(
 
 
 def angles(given: Inputs, tokens: int, streams: int, pairs: int, scale: float) -> Tensor:
-    frequencies = (1e4 ** -torch.linspace(0, 1, pairs)).to(given.ops.device)
-    return given.ops.angles(given.integers(100_000, tokens, streams), frequencies, scale)
+    frequencies = (1e4 ** -torch.linspace(0, 1, 2 * pairs)).view(2, pairs).to(given.ops.device)
+    positions, tables = given.integers(100_000, tokens, streams), given.integers(2, tokens)
+    return given.ops.angles(positions, tables, frequencies, scale)
 
 
 def rotate_and_store(
     given: Inputs, head_size: int, pairs: int, stride: int, norms: bool = False, tokens: int = 21
 ) -> Tensor:
-    """Q, and beside it what attention makes of the K and V that were stored."""
+    """Q, and beside it what attention makes of the K and V that were stored, and Q by itself."""
     ops, heads, kv_heads = given.ops, 4, 2
     sequences = Sequences(given, [tokens], kv_heads, head_size)
     paging = sequences.paging([(0, tokens)])
     turns = given.floats(tokens, pairs)
     rotation = Rotation(torch.stack([turns.cos(), turns.sin()], 1), stride) if pairs else None
-    query_norm, key_norm = (
-        Norm(1 + given.floats(head_size) / 4, None, 0.1, True) if norms else None for _ in range(2)
+    head_norms = HeadNorms(
+        *(Norm(1 + given.floats(head_size) / 4, None, 0.1, True) for _ in range(3 * norms))
     )
     qkv = given.activations(tokens, (heads + 2 * kv_heads) * head_size)
-    query = ops.rotate_and_store(qkv, sequences.cache, paging.slots, rotation, query_norm, key_norm)
-    attended = ops.attend(query, sequences.cache, paging, head_size**-0.5)
-    return torch.cat([query.flatten(1), attended], 1)
+    query = ops.rotate_and_store(qkv, sequences.cache, paging.slots, rotation, head_norms)
+    alone = ops.rotate_and_store(qkv, sequences.cache, None, rotation, head_norms)
+    attended = ops.attend(query, sequences.cache, paging, Scoring(head_size**-0.5))
+    return torch.cat([query.flatten(1), attended, alone.flatten(1)], 1)
 
 
 def attend(
@@ -217,17 +237,110 @@ def attend(
     alibi: bool = False,
     span: int = 0,
     sharpness: float = 1.0,
+    sinks: bool = False,
+    growth: float = 0.0,
+    latent: int = 0,
 ) -> Tensor:
-    ops, lengths = given.ops, [past + count for past, count in rows]
-    sequences = Sequences(given, lengths, kv_heads, head_size)
+    ops, lengths, kinds = given.ops, [past + count for past, count in rows], 1 if latent else 2
+    sequences = Sequences(given, lengths, kv_heads, head_size, kinds)
     slots = sequences.paging([(0, length) for length in lengths]).slots
-    qkv = given.activations(len(slots), (heads + 2 * kv_heads) * head_size)
+    qkv = given.activations(len(slots), (heads + kinds * kv_heads) * head_size)
     ops.rotate_and_store(qkv, sequences.cache, slots, None)
 
     paging = sequences.paging(rows, span)
     query = given.activations(len(paging.positions), heads, head_size)
-    slopes = (0.5 ** torch.arange(2.0, 2 + 2 * heads, 2)).to(ops.device) if alibi else None
-    return ops.attend(query, sequences.cache, paging, sharpness / head_size**0.5, window, slopes)
+    scoring = Scoring(
+        scale=sharpness / head_size**0.5,
+        window=window,
+        slopes=(0.5 ** torch.arange(2.0, 2 + 2 * heads, 2)).to(ops.device) if alibi else None,
+        sinks=2 + 2 * given.floats(heads) if sinks else None,
+        growth=growth,
+        period=7,
+    )
+    return ops.attend(query, sequences.cache, paging, scoring, latent)
+
+
+def delta_rule(
+    given: Inputs,
+    steps: Sequence[Sequence[int]],
+    key_heads: int = 2,
+    heads: int = 4,
+    key_size: int = 12,
+    value_size: int = 10,
+    width: int = 4,
+    tiled: bool = False,
+) -> Tensor:
+    """A step has so many more tokens of each sequence. The states start full of NaN."""
+    ops, channels = given.ops, 2 * key_heads * key_size + heads * value_size
+    sharing = (1, 1) if tiled else (heads // key_heads, 0)
+    taps, rates = given.floats(width, channels), -(given.floats(heads) - 2).exp()
+    rule = DeltaRule(taps, rates, given.floats(heads), key_heads, key_size, *sharing)
+    states = ops.new_states(
+        len(steps[0]) + 1, (width - 1) * channels + heads * key_size * value_size
+    )
+    states.fill_(torch.nan)
+    sequences = Sequences(given, [sum(counts) for counts in zip(*steps, strict=True)], 1, 2)
+    done, results = [0] * len(steps[0]), []
+    for counts in steps:
+        paging = sequences.paging(list(zip(done, counts, strict=True)))
+        qkv, gates = given.floats(sum(counts), channels), given.floats(sum(counts), 2 * heads)
+        results.append(ops.delta_rule(qkv, gates, states, paging, rule))
+        done = [before + count for before, count in zip(done, counts, strict=True)]
+    return torch.cat(results)
+
+
+def scale_rows(given: Inputs, tokens: int, each: bool) -> Tensor:
+    factors = given.floats(tokens, 1) if each else given.floats(1)
+    return given.ops.scale_rows(given.activations(tokens, 37), factors)
+
+
+def concatenate(given: Inputs, tokens: int, parts: int) -> Tensor:
+    left, right = given.activations(tokens, 5 * parts), given.activations(tokens, 18 * parts)
+    return given.ops.concatenate(left, right, parts)
+
+
+def linear_by_head(given: Inputs, tokens: int, heads: int, outputs: int, inputs: int) -> Tensor:
+    maps = [[Rows(Dense(each, given.dtype))] for each in given.host(heads, outputs, inputs)]
+    stack = given.ops.pack_stack(maps, given.dtype)
+    return given.ops.linear_by_head(given.activations(tokens, heads * inputs), stack)
+
+
+def experts(
+    given: Inputs,
+    tokens: int,
+    formats: str = "",
+    count: int = 5,
+    active: int = 2,
+    hidden: int = 44,
+    size: int = 27,
+    activation: Activation = "silu",
+    groups: tuple[int, int] = (1, 1),
+    sigmoid: bool = False,
+    renormalise: bool = True,
+    bias: bool = False,
+    skew: float = 0.0,
+) -> Tensor:
+    """`formats` has those of the gate, up and down, or one for all. `skew` favours some experts."""
+    ops, seeds = given.ops, itertools.count()
+    gate, up, down = (3 * (formats or str(given.dtype).removeprefix("torch.")).split("+"))[:3]
+
+    def rows(format: str, outputs: int, inputs: int, seed: int) -> Rows:
+        weight = source(given, format, outputs, inputs, seed=seed)
+        return Rows(weight, 4 * given.host(outputs) if bias else None)
+
+    ups = [[rows(f, size, hidden, next(seeds)) for f in (gate, up)] for _ in range(count)]
+    downs = [[rows(down, hidden, size, next(seeds))] for _ in range(count)]
+    selection_bias = given.floats(count) / 4 if sigmoid else None
+    scales = 1 + given.floats(count) / 4
+    mixture = Mixture(
+        Routing(active, sigmoid, renormalise, *groups, selection_bias, scales),
+        ops.pack_stack(ups, given.dtype, gated=True),
+        ops.pack_stack(downs, given.dtype),
+        activation,
+    )
+    logits = given.floats(tokens, count) + skew * given.floats(count)
+    residual = given.floats(tokens, hidden) if bias else None
+    return ops.experts(given.activations(tokens, hidden), logits, mixture, residual, 0.5)
 
 
 def log_sum_exp(given: Inputs, rows: int, vocabulary: int, scores: Scores) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ftops.matrix import Dense, Matrix
+from ftops.matrix import Dense, Matrix, Rows
 from ftops.ops import Ops
 
 _INPUTS = 2048
@@ -22,7 +22,7 @@ def measure(ops: Ops, dtype: torch.dtype) -> Speed:
     # Together the matrices outgrow most devices' caches, and one is enough to fill a GPU.
     outputs, count = (1024, 16) if ops.device.type == "cpu" else (16384, 4)
     weight = torch.rand(_INPUTS).to(dtype).expand(outputs, _INPUTS).contiguous()
-    matrices = [ops.pack([Dense(weight, dtype)], None, dtype) for _ in range(count)]
+    matrices = [ops.pack([Rows(Dense(weight, dtype))], dtype) for _ in range(count)]
     return Speed(
         bytes_per_s=weight.nbytes / _seconds_each(ops, matrices, 1),
         flops_per_s=2

@@ -15,7 +15,7 @@ from ftcluster.steps import Candidate, Row, SampledToken, SequenceStart, Step, S
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
-VERSION = wire.Version(protocol=2, release=version("ftcluster"))
+VERSION = wire.Version(protocol=3, release=version("ftcluster"))
 
 _START_FIELDS = ("sequence", "prompt_length", "output_index", "min_new_tokens", "top", "branches")
 _SAMPLING = TypeAdapter(Sampling)
@@ -36,14 +36,15 @@ def decode_role(role: wire.Role) -> Role:
 
 def encode_step(step: Step) -> wire.Step:
     rows = step.rows
-    heads = [(r.sequence, r.start, len(r.tokens), r.samples, r.span, r.anchor) for r in rows]
+    heads = [(r.sequence, r.start, len(r.tokens), *r[4:]) for r in rows]
     return wire.Step(
         epoch=step.epoch,
         number=step.number,
         rows=array("q", chain.from_iterable(heads)).tobytes(),
         tokens=b"".join([row.tokens for row in rows]),
         blocks=b"".join([row.blocks for row in rows]),
-        copies=array("i", chain.from_iterable(step.copies)).tobytes(),
+        copies=_encode_copies(step.copies),
+        state_copies=_encode_copies(step.state_copies),
         starts=map(_encode_start, step.starts),
         hidden_size=0 if step.activations is None else step.activations.shape[1],
         activations=b"" if step.activations is None else step.activations.tobytes(),
@@ -52,8 +53,8 @@ def encode_step(step: Step) -> wire.Step:
 
 def decode_step(message: wire.Step) -> Step:
     try:
-        heads = np.frombuffer(message.rows, np.int64).reshape(-1, 6).tolist()
-        copies = np.frombuffer(message.copies, np.int32).reshape(-1, 2).tolist()
+        heads = np.frombuffer(message.rows, np.int64).reshape(-1, 8).tolist()
+        copies, state_copies = map(_decode_copies, (message.copies, message.state_copies))
         tokens, blocks = array("i", message.tokens), array("i", message.blocks)
         starts = [_decode_start(start) for start in message.starts]
         activations = None
@@ -74,8 +75,16 @@ def decode_step(message: wire.Step) -> Step:
         token, block = token_end, block_end
     if (token, block) != (len(tokens), len(blocks)):
         raise MalformedStep("the rows do not add up to the tokens and blocks")
-    pairs = [(source, target) for source, target in copies]
-    return Step(message.epoch, message.number, rows, pairs, starts, activations)
+    return Step(message.epoch, message.number, rows, copies, starts, activations, state_copies)
+
+
+def _encode_copies(copies: list[tuple[int, int]]) -> bytes:
+    return array("i", chain.from_iterable(copies)).tobytes()
+
+
+def _decode_copies(data: bytes) -> list[tuple[int, int]]:
+    pairs = np.frombuffer(data, np.int32).reshape(-1, 2).tolist()
+    return [(source, target) for source, target in pairs]
 
 
 def _encode_start(start: SequenceStart) -> wire.SequenceStart:

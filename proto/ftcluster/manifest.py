@@ -125,6 +125,21 @@ class Stored(Frozen):
         shape, strides = (1, *view.shape), (view.shape[0] * view.strides[0], *view.strides)
         return self.replace(views=(view._replace(shape=shape, strides=strides),))
 
+    def select(self, index: int) -> Stored:
+        """One of a stack, which is a tensor as a file holds it."""
+        view = self.views[0].narrow(0, index, index + 1)
+        return self.replace(views=(view._replace(shape=view.shape[1:], strides=view.strides[1:]),))
+
+    def as_matrix(self, shape: tuple[int, ...]) -> Stored | None:
+        """With neighbouring axes merged, if that gives the shape."""
+        (view,), item_bytes = self.views, ITEM_BYTES[self.dtype]
+        cuts = range(len(view.shape) + 1)
+        shapes = [(math.prod(view.shape[:cut]), math.prod(view.shape[cut:])) for cut in cuts]
+        is_plain = view == View.row_major(view.file, view.offset, view.shape, item_bytes)
+        if shape not in shapes or not is_plain:
+            return None
+        return self.replace(views=(View.row_major(view.file, view.offset, shape, item_bytes),))
+
     def in_file_order(self) -> Stored:
         """Itself or its transpose, whichever has the rows that the file holds in one piece."""
         return self.transpose() if self.is_column_major else self

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ftcluster.sampling import Sampling
 
-Activations = NDArray[np.float32]  # the residual stream: [tokens of all rows, hidden]
+Activations = NDArray[np.float32]  # the residual stream: [tokens of all rows, spec.stream_size]
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Row(NamedTuple):
     samples: int = 0  # how many trailing positions are sampled
     span: int = 0  # with `anchor`, the sequence's Span
     anchor: int = 0
+    slot: int = 0  # of its recurrent state, which a row that starts at position 0 clears
+    long: int = 0  # 1 if the sequence has outgrown ModelSpec.long_after
 
     @property
     def end(self) -> int:
@@ -62,6 +64,7 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV blocks: (from, to)
     starts: list[SequenceStart] = field(default_factory=list)
     activations: Activations | None = None  # None on the way to the first stage
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # slots: (from, to)
 
 
 class Candidate(NamedTuple):

@@ -30,8 +30,51 @@ VARIANTS = {
         "n_head": 6,
         "apply_residual_connection_post_layernorm": True,
     },
+    "deepseek_v3": {},
+    "deepseek_v3-yarn-direct-queries": {
+        "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
+        "rope_interleave": False,
+        "q_lora_rank": None,
+        "attention_bias": True,
+        "norm_topk_prob": False,
+        "n_shared_experts": 2,
+        "rms_norm_eps": 0.01,
+    },
+    "gemma3_text": {},
+    "gemma3_text-scaled-capped": {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+        },
+        "final_logit_softcapping": 9.0,
+        "attention_bias": True,
+    },
+    "gemma4_text": {},
+    "gemma4_text-shared-cache": {
+        "num_hidden_layers": 7,
+        "layer_types": ["sliding_attention"] + ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 9.0,
+    },
+    "gemma4_text-experts": {
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 22,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 4,
+    },
     "glm": {},
     "glm4": {},
+    "glm4_moe": {},
+    "glm4_moe-normed-ungrouped": {
+        "use_qk_norm": True,
+        "attention_bias": True,
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "gpt2": {},
     "gpt2-scaled-by-depth-untied": {
         "scale_attn_by_inverse_layer_idx": True,
@@ -41,7 +84,10 @@ VARIANTS = {
     "gpt2-unscaled": {"scale_attn_weights": False, "activation_function": "relu"},
     "gpt_neox": {},
     "gpt_neox-serial": {"use_parallel_residual": False, "attention_bias": False},
+    "gpt_oss": {},
     "gptj": {},
+    "granite": {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": {"tie_word_embeddings": True},
     "llama": {},
     "llama-biased-tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama-linear": {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
@@ -61,8 +107,10 @@ VARIANTS = {
         "rope_parameters": _YARN
         | {"beta_fast": 16.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
     },
+    "ministral3": {},
     "mistral": {},
     "mistral-no-window": {"sliding_window": None},
+    "mixtral": {"sliding_window": 20},
     "opt": {},
     "opt-350m": {"do_layer_norm_before": False, "word_embed_proj_dim": 32},
     "opt-unbiased": {"enable_bias": False, "_remove_final_layer_norm": True},
@@ -74,12 +122,26 @@ VARIANTS = {
     "qwen2": {},
     "qwen2-windowed": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2},
     "qwen3": {},
+    "qwen3_5_moe_text": {},
+    "qwen3_5_text": {},
+    "qwen3_5_text-short-convolution": {
+        "linear_conv_kernel_dim": 2,
+        "linear_num_value_heads": 2,
+        "attention_bias": True,
+    },
+    "qwen3_moe": {},
+    "qwen3_moe-partly-dense": {
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 20,
+    },
 }
 
 
 def tiny_variant(name, folder):
-    settings = json.loads(json.dumps(VARIANTS[name]))  # transformers changes what it is given
-    return tiny_checkpoint(name.partition("-")[0], folder, **settings)
+    return tiny_checkpoint(name.partition("-")[0], folder, **VARIANTS[name])
 
 
 def expected_cases(name):

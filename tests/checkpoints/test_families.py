@@ -74,10 +74,6 @@ def test_rotary_settings_are_read_as_older_files_spell_them(ops, tmp_path, varia
     assert_close(LocalModel(tmp_path, ops).greedy(PROMPT, 8), reference_greedy(tmp_path, PROMPT, 8))
 
 
-def test_longrope_serves_only_its_original_length(tmp_path):
-    assert open_model(tiny_variant("phi3-longrope", tmp_path)).spec.max_positions == 128
-
-
 def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
     def frequencies(name):
         shutil.copy(DATA / "chatglm3-tiny" / "config.json", tmp_path)
@@ -98,7 +94,7 @@ def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, 'quant_method to "hqq'),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "quick_gelu"}, "hidden_act"),
-        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),
+        ("llama", {"rope_parameters": {"rope_type": "spiral"}}, "rope_type"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "differ by layer"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"num_hidden_layers": "many"}, "num_hidden_layers"),

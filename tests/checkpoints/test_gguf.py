@@ -14,7 +14,7 @@ from ftcluster.shards import Role
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.checkpoints.gguf import architectures
 from ftcoord.config import Config
-from ftops.reference import dequantise
+from ftops.matrix import Rows, dequantise
 from tests.checkpoints.mock_hub import NAME, succeeded
 from tests.checkpoints.support import PROMPT, VARIANTS, assert_serves_as, refusal
 from tests.support.checkpoints import END_ID, LocalModel, load_decoder, open_model
@@ -72,7 +72,7 @@ def test_any_bytes_decode_to_the_very_values_that_the_gguf_package_gives(ops, ki
     data = np.random.default_rng(0).integers(0, 256, format.planes(shape)["weight"].shape, np.uint8)
     expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
     decoded = format.decode({"weight": data}, shape)
-    held = ops.embed(ops.pack([decoded], None, torch.float16), torch.arange(150, dtype=torch.int32))
+    held = ops.embed(ops.pack([Rows(decoded)], torch.float16), torch.arange(150, dtype=torch.int32))
     finite = expected.isfinite()
     assert finite.float().mean() > 0.8
     assert torch.equal(dequantise(decoded)[finite], expected[finite])

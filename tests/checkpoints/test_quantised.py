@@ -10,7 +10,8 @@ import torch
 from ftcluster.shards import Role
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.config import Config
-from ftops.reference import ReferenceOps, dequantise
+from ftops.matrix import dequantise
+from ftops.reference import ReferenceOps
 from tests.checkpoints.support import assert_serves_as, edit_json, edited_tensors, refusal
 from tests.support.checkpoints import load_decoder, open_model
 from tests.support.gguf_files import wide_checkpoint

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftops.cuda
 import ftops.cuda_device
+import ftops.cuda_experts
 import ftops.cuda_matrix
 import ftops.cuda_quantised
 import ftworker.device
@@ -59,6 +60,7 @@ class Card:
         for module in (
             ftops.cuda,
             ftops.cuda_device,
+            ftops.cuda_experts,
             ftops.cuda_matrix,
             ftops.cuda_quantised,
             ftworker.device,

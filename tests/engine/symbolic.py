@@ -62,13 +62,19 @@ class Crash(Exception):
 
 
 class SymbolicCompute:
-    def __init__(self):
+    def __init__(self, recurrent=False):
         self.slots = {}  # (block, offset) to (the state before, the state after)
+        self.states = {}  # by a row's slot, as a recurrent layer would keep them
+        self._recurrent = recurrent
 
     def copy_blocks(self, copies):
         for source, target in copies:
             for offset in range(BLOCK_TOKENS):
                 self.slots[target, offset] = self.slots.get((source, offset))
+
+    def copy_states(self, copies):
+        for source, target in copies:
+            self.states[target] = self.states[source]
 
     def forward(self, rows, activations):
         states = []
@@ -76,9 +82,12 @@ class SymbolicCompute:
             if POISON in row.tokens:
                 raise Crash
             state = self._read(row, row.start - 1)[1] if row.start else 0
+            if self._recurrent and row.start:
+                assert self.states[row.slot] == state, "stale state"
             for position, token in enumerate(row.tokens, row.start):
                 self.slots[self._slot(row, position)] = (state, state := fold(state, token))
                 states.append(state)
+            self.states[row.slot] = state
         for row in rows:
             chain = [self._read(row, position) for position in range(row.end)]
             assert [0, *(after for _, after in chain[:-1])] == [b for b, _ in chain], "stale block"

@@ -13,7 +13,8 @@ from ftcluster.errors import UserError
 from ftops.cases import CASES
 from ftops.check import check
 from ftops.cpu import CpuOps
-from ftops.reference import dequantise
+from ftops.matrix import Rows, dequantise
+from ftops.ops import Scoring
 from ftops.samples import FORMATS, random_quantised
 from ftops.scenarios import Inputs, Sequences
 from ftops.tape import UnknownTensor
@@ -63,7 +64,7 @@ def test_a_few_rows_times_many_panels_are_the_same_as_in_a_large_batch(ops, thre
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_row_of_quantised_linear_is_the_same_in_any_batch_and_near_the_exact_one(ops, format):
     given, source = Inputs(ops, torch.bfloat16), random_quantised(format, 2 * 83, 768)
-    gated, plain = (ops.pack([source], None, torch.bfloat16, gated=each) for each in (True, False))
+    gated, plain = (ops.pack([Rows(source)], torch.bfloat16, gated=each) for each in (True, False))
     x = given.floats(101, 768) * torch.logspace(-2, 2, 101)[:, None]
     whole = ops.linear(x, gated, torch.float32, "silu")
     for size in (1, 2, 3, 5, 7, 50):
@@ -91,7 +92,7 @@ def test_attention_is_the_same_for_a_prompt_its_chunks_and_single_tokens(ops, dt
             rows = qkv[start : start + chunk]
             paging = sequences.paging([(start, len(rows))])
             query = ops.rotate_and_store(rows, sequences.cache, paging.slots, None)
-            results.append(ops.attend(query, sequences.cache, paging, 0.3, window, slopes))
+            results.append(ops.attend(query, sequences.cache, paging, Scoring(0.3, window, slopes)))
         return torch.cat(results)
 
     whole = attend(length)
@@ -155,7 +156,7 @@ def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
     cache, paging, query = sequences.cache, sequences.paging([(0, 3)]), given.floats(3, 1, 8)
 
     def attend(**changes):
-        return ops.attend(query, cache, paging._replace(**changes), 1.0)
+        return ops.attend(query, cache, paging._replace(**changes), Scoring(1.0))
 
     for complaint, call in {
         "ids holds 10": lambda: ops.embed(matrix, given.indices([10])),

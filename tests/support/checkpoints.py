@@ -1,6 +1,7 @@
 """Tiny random checkpoints, transformers as the reference, and a decoder run in this process."""
 
 from array import array
+from copy import deepcopy
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -42,19 +43,91 @@ _SIZES = {
     "max_position_embeddings": 2048,
 }
 _LLAMA = _SIZES | {"intermediate_size": 160, "num_key_value_heads": 2}
+# These sizes fit no kernel's tile, and two ranks can divide them.
+_ODD = _LLAMA | {"hidden_size": 72, "intermediate_size": 86, "head_dim": 20}
+_EXPERTS = _ODD | {"num_local_experts": 6, "num_experts_per_tok": 2}
+_GROUPED_EXPERTS = {
+    "moe_intermediate_size": 22,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+}
+_LATENT = {
+    "hidden_size": 72,
+    "intermediate_size": 86,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 26,
+    "kv_lora_rank": 22,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 18,
+}
+_MULTIPLIERS = {
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.3,
+    "rms_norm_eps": 0.05,
+}
+_GEMMA = _ODD | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_RECURRENT = {
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+_SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "shared_expert_intermediate_size": 34,
+}
 TINY_CONFIGS = {
     "bloom": {"hidden_size": 64, "n_layer": 4, "n_head": 4},
+    "deepseek_v3": _SIZES | _LATENT | _GROUPED_EXPERTS,
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 30},
+    "gemma4_text": _GEMMA
+    | {
+        "global_head_dim": 40,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "glm4_moe": _ODD | _GROUPED_EXPERTS,
     "glm": _LLAMA | {"head_dim": 16},
     "glm4": _LLAMA | {"head_dim": 16},
     "gpt2": _GPT,
     "gpt_neox": _SIZES | {"intermediate_size": 160},
+    "gpt_oss": _EXPERTS | {"sliding_window": 9},
     "gptj": _GPT | {"rotary_dim": 8},
+    "granite": _LLAMA | _MULTIPLIERS,
+    "granitemoe": _EXPERTS | _MULTIPLIERS | {"head_dim": 18},
     "llama": _LLAMA,
+    "ministral3": _ODD
+    | {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 256.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.8,
+            "llama_4_scaling_beta": 0.3,
+        }
+    },
     "mistral": _LLAMA | {"sliding_window": 20},
+    "mixtral": _EXPERTS,
     "opt": _SIZES | {"ffn_dim": 160},
     "phi3": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 32},
+    "qwen3_5_moe_text": _ODD | _RECURRENT | _SHARED_EXPERT,
+    "qwen3_5_text": _ODD | _RECURRENT,
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 22, "norm_topk_prob": True},
 }
 
 
@@ -62,7 +135,7 @@ def tiny_checkpoint(family, folder, *, seed=0, **config_overrides) -> Path:
     """Save a seeded random model of a transformers family, with the tiny tokenizer."""
     ids = {"bos_token_id": START_ID, "eos_token_id": END_ID, "pad_token_id": None}
     settings = TINY_CONFIGS[family] | ids | {"vocab_size": VOCAB_SIZE} | config_overrides
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = transformers.AutoConfig.for_model(family, **deepcopy(settings))  # which changes them
     model = transformers.AutoModelForCausalLM.from_config(config)
     _randomize(model, torch.Generator().manual_seed(seed))
     transformers.logging.disable_progress_bar()
@@ -74,17 +147,24 @@ def tiny_checkpoint(family, folder, *, seed=0, **config_overrides) -> Path:
 @torch.no_grad()
 def _randomize(model, generator):
     """The layers outweigh the embedding, or a tied head would only repeat the last token."""
-    for name, weight in model.named_parameters():
+    stored = model.state_dict().keys()
+    buffers = [(name, each) for name, each in model.named_buffers() if name in stored]
+    for name, weight in [*model.named_parameters(), *buffers]:
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("bias"):
             weight.copy_(0.1 * noise)
+        elif name.endswith("A_log"):  # so that a state lasts for some tokens
+            weight.copy_(noise - 2)
+        elif "conv1d" in name:
+            weight.copy_(0.6 * noise)
         elif weight.ndim == 1:
             weight.copy_(1 + 0.2 * noise)
         elif any(table in name for table in ("embed", "wte", "wpe", "lm_head")):
             weight.copy_(0.4 * noise)
         else:
-            noise -= noise.mean(0)  # or an activation that is mostly positive favours one token
-            noise -= noise.mean(1, keepdim=True)
+            # Or an activation that is mostly positive favours one token.
+            for axis in (-2, -1) if noise.shape[-2] > 1 else ():
+                noise -= noise.mean(axis, keepdim=True)
             weight.copy_(1.4 * noise / model.config.hidden_size**0.5)
 
 
@@ -110,7 +190,7 @@ def save_tiny_tokenizer(folder):
 @lru_cache(maxsize=2)
 def _reference_model(model):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
+        model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
 
@@ -157,20 +237,21 @@ class LocalModel:
     def __init__(self, model, ops, *, stages=1, max_context=256, **settings):
         self.checkpoint = open_model(model, **settings)
         self.spec, self.blocks = self.checkpoint.spec, blocks_for(max_context)
-        cuts = [len(self.spec.layers) * stage // stages for stage in range(stages + 1)]
+        allowed = self.spec.cuts
+        cuts = sorted({allowed[(len(allowed) - 1) * n // stages] for n in range(stages + 1)})
         self.decoders = [
             load_decoder(self.checkpoint, ops, Role(range(*cut))) for cut in pairwise(cuts)
         ]
         limits = {"step_tokens": max_context, "step_rows": 1, "max_context": max_context}
         self.runners = [
-            Runner(decoder, blocks=self.blocks, ranks=Alone(), **limits)
+            Runner(decoder, blocks=self.blocks, ranks=Alone(), slots=1, **limits)
             for decoder in self.decoders
         ]
 
     def scores(self, ids):
         """The log-probability of each of the ids but the first."""
         tokens, blocks = array("i", ids), array("i", range(self.blocks))
-        row = Row(0, 0, tokens[:-1], blocks, samples=len(ids) - 1)
+        row = Row(0, 0, tokens[:-1], blocks, samples=len(ids) - 1, long=self._is_long(ids))
         return [sample.logprob for sample in self._step(row, tokens, len(ids))]
 
     def greedy(self, prompt_ids, n):
@@ -179,12 +260,17 @@ class LocalModel:
         blocks, marks = array("i", range(self.blocks)), self.spec.prefix_marks
         span = marks.span_of(tokens) if marks else ()
         for _ in range(n):
-            row = Row(0, computed, tokens[computed:], blocks, 1, *span)
+            if len(tokens) == self.spec.long_after + 1:
+                computed = 0
+            row = Row(0, computed, tokens[computed:], blocks, 1, *span, long=self._is_long(tokens))
             [sample] = self._step(row, tokens, len(prompt_ids))
             computed = len(tokens)
             tokens.append(sample.token)
             logprobs.append(sample.logprob)
         return tokens[len(prompt_ids) :].tolist(), logprobs
+
+    def _is_long(self, tokens):
+        return len(tokens) > self.spec.long_after > 0
 
     def _step(self, row, tokens, prompt_length):
         history = History(SequenceStart(0, tokens[:], prompt_length, Sampling()))

@@ -192,7 +192,8 @@ class Executor:
         if loaded.group:
             rendezvous = coordinator.dialer.resolve(order.rendezvous)
             loaded.group.connect(rendezvous, coordinator.own_host, loaded.epoch)
-        sizes = {key: getattr(order, key) for key in ("step_tokens", "step_rows", "max_context")}
+        limits = "step_tokens", "step_rows", "max_context", "slots"
+        sizes = {key: getattr(order, key) for key in limits}
         runner = Runner(
             decoder,
             blocks=order.blocks,

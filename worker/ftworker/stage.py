@@ -22,6 +22,7 @@ from ftworker.history import History
 
 class Compute(Protocol):
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None: ...
+    def copy_states(self, copies: list[tuple[int, int]]) -> None: ...
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations: ...
     def sample(
         self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
@@ -70,6 +71,7 @@ class Stage:
 
     def execute(self, step: Step) -> Step | StepResult:
         self._compute.copy_blocks(step.copies)  # a dropped row's copy may serve its twin
+        self._compute.copy_states(step.state_copies)
         output = self._sample(step) if self._last else self._forward(step)
         if step.number and step.rows:
             self._counters.steps += 1

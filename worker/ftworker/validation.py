@@ -19,6 +19,7 @@ class Bounds:
     step_rows: int
     max_context: int
     takes_activations: bool
+    slots: int = 0
 
 
 def check_step(step: Step, bounds: Bounds) -> None:
@@ -29,14 +30,17 @@ def check_step(step: Step, bounds: Bounds) -> None:
     _require(tokens.max(initial=0) < spec.vocab_size, "has a token outside the vocabulary")
     copied = all(0 <= block < bounds.blocks for block in chain.from_iterable(step.copies))
     _require(copied and blocks.max(initial=0) < bounds.blocks, "has a block outside the KV cache")
+    slots = chain((row.slot for row in rows), *step.state_copies)
+    _require(all(0 <= slot < max(bounds.slots, 1) for slot in slots), "has an unknown slot")
     for row in rows:
         end = row.end
+        _require(row.long in (0, 1), "has a row that is neither long nor short")
         _require(end <= bounds.max_context, "has a row that runs past the context")
         _require(0 <= row.samples <= len(row.tokens), "samples more positions than a row has")
         _require(0 <= row.span <= end and 0 <= row.anchor < bounds.max_context, "cuts a span")
 
     shape = None if step.activations is None else step.activations.shape
-    expected = (len(tokens), spec.hidden_size) if bounds.takes_activations and rows else None
+    expected = (len(tokens), spec.stream_size) if bounds.takes_activations and rows else None
     _require(shape == expected, f"has activations of shape {shape}, not {expected}")
     for start in step.starts:
         _check_start(start, spec.vocab_size)

@@ -53,19 +53,24 @@ class WeightStore:
         """Make shards local. `progress` hears the share done, and may raise to abandon the rest."""
         tensors = {shard: manifest.locate(shard) for shard in shards}
         done = {shard: 0 for shard, tensor in tensors.items() if not self._sees(manifest, tensor)}
-        total = sum(tensors[shard].nbytes for shard in done)
+        total, all_done = sum(tensors[shard].nbytes for shard in done), 0
         began, earlier = time.perf_counter(), self.bytes_received
 
-        def fill(shard: Shard) -> None:
-            def report(received: int) -> None:
+        def note(shard: Shard, received: int) -> float:
+            nonlocal all_done
+            with self._counting:
+                all_done += received - done[shard]
                 done[shard] = received
-                progress(sum(done.values()) / total)
+                return all_done / total
 
-            self._fill(manifest, shard, report)
-            done[shard] = tensors[shard].nbytes
+        def fill(shard: Shard) -> None:
+            self._fill(manifest, shard, lambda received: progress(note(shard, received)))
+            note(shard, tensors[shard].nbytes)
 
         with ThreadPoolExecutor(_STREAMS, "weights") as pool:
             list(pool.map(fill, done))  # an error cancels those that have not begun
+        with self._explained():
+            _remove_strays(self._root / manifest.id)
         if received := self.bytes_received - earlier:
             took, folder = time.perf_counter() - began, self._root / manifest.id
             log.info("received %s in %.1f s, into %s", format_bytes(received), took, folder)
@@ -158,10 +163,7 @@ def _has_size(path: Path, size: int) -> bool:
 
 @contextmanager
 def _appearing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, then clear away what killed writers left.
-
-    Not before: where locks do nothing, two writers would keep deleting each other's files.
-    """
+    """Write a file that appears whole or not at all."""
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with temporary.open("wb") as file:
@@ -169,5 +171,13 @@ def _appearing(path: Path) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-    for stray in path.parent.glob(f"{path.name}.*.partial"):
-        stray.unlink(missing_ok=True)
+
+
+def _remove_strays(folder: Path) -> None:
+    """Clear away what killed writers left of the files that are now whole.
+
+    Not of the others: where locks do nothing, two writers would keep deleting each other's files.
+    """
+    for stray in folder.glob("*.*.partial"):
+        if stray.with_suffix("").with_suffix("").exists():
+            stray.unlink(missing_ok=True)

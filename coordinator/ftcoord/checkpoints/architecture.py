@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ftcluster.manifest import Stored
 from ftcluster.spec import ModelSpec, Weight
 from ftcoord.checkpoints.contents import Contents
 from ftcoord.checkpoints.modules import Finder, Found
+from ftcoord.checkpoints.names import Names, unwrapped
 from ftcoord.checkpoints.quantisers import Quantiser
 
 log = logging.getLogger(__name__)
@@ -25,9 +27,12 @@ _SURPLUS = re.compile(
     r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|^lm_head\.weight$"
     # What quantisers save for rounding the activations and the cache, and for themselves.
     r"|\.(input|output|activation|k|v|kv)_(scale|scale_ub|zero_point)$|\.weight_shape$"
-    # GGUF's rotary tables, which are part of the spec.
-    r"|^rope_\w+\.weight$"
 )
+# Towers for images and sound, and heads that predict further tokens.
+_NOT_TEXT = re.compile(
+    r"^(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
+)
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _COMPARED_BYTES = 4 << 20
 
 
@@ -54,9 +59,18 @@ class Architecture:
     parts: Mapping[str, str]
     prefix: str = ""  # which stored names may or may not begin with
     tied: bool = False  # the config says that the head is the embedding
-    transposed: bool = False  # the layers' matrices are stored [in, out]
+    transposed: str = ""  # what is in the keys of the parts whose matrices are stored [in, out]
     qkv_groups: int = 1  # a fused QKV repeats query, key, value this many times
     skipped_positions: int = 0  # unused leading rows of the position table
+    # What takes the place of `parts` where its modules are missing, as with experts in one stack.
+    other_parts: Mapping[str, str] = field(default_factory=dict)
+    unneeded: tuple[str, ...] = ()  # how the names begin of further tensors that it may have
+
+    def needs(self, stored_name: str) -> bool:
+        name = unwrapped(stored_name)
+        return not (
+            _NOT_TEXT.match(name) or name.removeprefix(self.prefix).startswith(self.unneeded)
+        )
 
     def promised_spec(self, quantiser: Quantiser | None) -> ModelSpec:
         """The spec, as far as the config alone tells."""
@@ -76,7 +90,9 @@ class Architecture:
             yield Source(
                 f"{module}.weight",
                 targets,
-                transposed=self.transposed and bool(scope) and len(targets[0].shape) == 2,
+                transposed=bool(self.transposed)
+                and self.transposed in key
+                and len(targets[0].shape) == 2,
                 skipped_rows=self.skipped_positions if fused == "positions" else 0,
             )
             if f"{parts[0]}.bias" in weights:
@@ -86,15 +102,18 @@ class Architecture:
         self, contents: Contents, model: str, quantiser: Quantiser | None = None
     ) -> tuple[ModelSpec, dict[str, Stored]]:
         """Find every canonical tensor in a checkpoint, and check its shape."""
-        finder = Finder(contents, self._stored_names(contents), model, quantiser)
+        names = Names(self._stored_names(contents))
+        finder = Finder(contents, names, model, quantiser)
         formats: dict[str, Format] = {}
         tensors: dict[str, Stored] = {}
-        for source in self.sources():
+        for source in self._as_stored(names).sources():
             found = finder.find(source.name, source.shape, transposed=source.transposed)
             tensors |= self._split(found, source, model)
             if found.format:
                 formats |= {target.name: found.format for target in source.targets}
-        if unused := [name for name in finder.unused.values() if not _SURPLUS.search(name)]:
+        _check_experts(self.spec, formats, model)
+        others = (name for name in contents.names() if name not in finder.used)
+        if unused := [name for name in others if self.needs(name) and not _is_surplus(name)]:
             log.warning("the config has no use for %d tensors, such as %r", len(unused), unused[0])
 
         # As in transformers, a stored head that differs from the embedding overrules the config.
@@ -105,6 +124,14 @@ class Architecture:
                 del tensors["head.weight"]
         return self._spec_with(formats, tied=tied), tensors
 
+    def _as_stored(self, names: Names) -> Architecture:
+        def missing(parts: Mapping[str, str]) -> int:
+            return sum(not names.has_module(module) for module in parts.values())
+
+        if self.other_parts and missing(self.other_parts) < missing(self.parts):
+            return replace(self, parts=self.other_parts)
+        return self
+
     def _spec_with(self, formats: dict[str, Format], *, tied: bool) -> ModelSpec:
         """A head with a bias is a matrix of its own, even where its values are the embedding's."""
         head = self.spec.head.replace(tied=tied and not self.spec.head.bias)
@@ -112,7 +139,7 @@ class Architecture:
 
     def _stored_names(self, contents: Contents) -> dict[str, str]:
         """The checkpoint's names, by how `parts` spells them."""
-        names = {name.removeprefix(self.prefix): name for name in contents.names()}
+        names = {unwrapped(name).removeprefix(self.prefix): name for name in contents.names()}
         if "head" in self.parts and "lm_head.weight" in names:  # a state_dict's name for any head
             names.setdefault(f"{self.parts['head']}.weight", names["lm_head.weight"])
         if self.tied and "head" in self.parts:  # either of the two may be the one that is stored
@@ -147,19 +174,37 @@ class Architecture:
                         stored.narrow(0, run.start // step, -(-run.stop // step))
                         for run in runs[target.name]
                     ]
+                is_cut = len(source.targets) > 1 and len(stored.views) == 1
                 tensors[target.plane_name(kind)] = (
-                    pieces[0] if len(pieces) == 1 else Stored.join(pieces, axis=0)
+                    Stored.join(pieces, axis=0) if is_cut or len(pieces) > 1 else pieces[0]
                 )
         return tensors
 
 
 def each_layer(spec: ModelSpec, scope: str, parts: Mapping[str, str]) -> dict[str, str]:
     """One layer's parts for all layers, which are stored as `scope`.0, `scope`.1 and so on."""
-    return {
-        f"layers.{layer}.{part}": f"{scope}.{layer}.{module}"
-        for layer in range(len(spec.layers))
-        for part, module in parts.items()
-    }
+    every: dict[str, str] = {}
+    for layer in range(len(spec.layers)):
+        every |= layer_parts(spec, layer, scope, parts)
+    return every
+
+
+def layer_parts(
+    spec: ModelSpec, layer: int, scope: str, parts: Mapping[str, str]
+) -> dict[str, str]:
+    """Those of the parts that the layer has. One with a * in it stands for each expert."""
+    weights = {weight.name for weight in spec.layers[layer].weights(spec.hidden_size)}
+
+    def has(part: str) -> bool:
+        return f"{part.split()[0]}.weight" in weights
+
+    found = {}
+    for part, module in parts.items():
+        for number in map(str, itertools.count() if "*" in part else [0]):
+            if not has(own := part.replace("*", number)):
+                break
+            found[f"layers.{layer}.{own}"] = f"{scope}.{layer}.{module.replace('*', number)}"
+    return found
 
 
 def post_norm(spec: ModelSpec, parts: Mapping[str, str]) -> tuple[ModelSpec, dict[str, str]]:
@@ -173,6 +218,20 @@ def post_norm(spec: ModelSpec, parts: Mapping[str, str]) -> tuple[ModelSpec, dic
     norms = [f"layers.{n}.{part}_norm" for n in layers for part in ("attention", "mlp")]
     moved = dict(zip(norms, [*norms[1:], "final_norm"], strict=True))
     return spec, {moved.get(part, part): module for part, module in parts.items()}
+
+
+def _is_surplus(stored_name: str) -> bool:
+    return bool(_SURPLUS.search(unwrapped(stored_name)))
+
+
+def _check_experts(spec: ModelSpec, formats: Mapping[str, Format], model: str) -> None:
+    """One kernel multiplies all of a layer's experts."""
+    for name in spec.weights() if formats else ():
+        if formats.get(name) != formats.get(first := _EXPERT.sub("0", name)):
+            raise UserError(
+                f"{model} stores {name} in another format than {first}; "
+                "quantise all of a layer's experts alike"
+            )
 
 
 def _equal(a: Stored, b: Stored, contents: Contents) -> bool:

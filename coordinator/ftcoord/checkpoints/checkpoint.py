@@ -60,7 +60,14 @@ def describe_checkpoint(config: Config) -> ModelSpec:
     """The spec, without fetching the weights."""
     with _explained():
         repository = open_repository(config.model, config.revision, lambda _: None)
-        return _resolved(_reader(repository).describe(), config)
+        reader = _reader(repository)
+        spec = _resolved(reader.describe(), config)
+    if reader.guesses_dtype and config.dtype == "auto":
+        log.warning(
+            "%s names no dtype, so %s is a guess; if its weights are float32, set `dtype: float32`",
+            *(config.name, spec.dtype),
+        )
+    return spec
 
 
 def _reader(repository: Repository) -> Reader:

@@ -27,6 +27,7 @@ _DTYPES: dict[str, StoredDtype] = {
     # Only quantised checkpoints have these.
     "I32": "int32",
     "I8": "uint8",
+    "U8": "uint8",
     "F8_E4M3": "uint8",
 }
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

@@ -118,7 +118,7 @@ def architecture_of(config: Settings, repository: Repository) -> Architecture:
         spec,
         parts,
         tied=True,
-        transposed=True,
+        transposed="layers.",
         qkv_groups=_gpu_count(config, repository),  # each GPU's file has its own Q, K and V
     )
 

@@ -1,11 +1,10 @@
 """Checkpoints that are a folder with a config: transformers' and FasterTransformer's."""
 
-from ftcluster.errors import UserError
 from ftcluster.records import DTYPE_BYTES
 from ftcluster.spec import ModelSpec
 from ftcoord.checkpoints import fastertransformer
 from ftcoord.checkpoints.contents import read_contents
-from ftcoord.checkpoints.families import architecture_of
+from ftcoord.checkpoints.families import architecture_of, text_config
 from ftcoord.checkpoints.families.common import declared_dtype
 from ftcoord.checkpoints.quantisers import Quantiser, quantiser_of
 from ftcoord.checkpoints.reader import Located, Reader
@@ -22,11 +21,12 @@ class FolderReader(Reader):
             self._config = fastertransformer.read_config(repository)
             self._architecture = fastertransformer.architecture_of(self._config, repository)
         elif "config.json" in repository.names:
-            self._config = repository.settings("config.json")
-            self._architecture = architecture_of(self._config)
+            whole = repository.settings("config.json")
+            self._config, self._architecture = text_config(whole), architecture_of(whole)
             self._quantiser = quantiser_of(self._config)
         else:
-            raise UserError(f"{repository} has no config.json or config.ini; {_cure(repository)}")
+            raise repository.lacking("has no config.json or config.ini", _cure(repository))
+        self.guesses_dtype = not declared_dtype(self._config)
 
     def describe(self) -> ModelSpec:
         return self._architecture.promised_spec(self._quantiser)
@@ -44,9 +44,9 @@ class FolderReader(Reader):
         if fastertransformer.wrote(repository):
             contents = fastertransformer.read_contents(repository, architecture)
         else:
-            contents = read_contents(repository)
+            contents = read_contents(repository, architecture.needs)
         spec, tensors = architecture.locate(contents, repository.name, self._quantiser)
-        if not declared_dtype(self._config):
+        if self.guesses_dtype:
             telling = (
                 tensors[name].dtype for name in ("layers.0.query.weight", "embedding.weight")
             )

@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ftcluster.formats import PackedIntegers, ScaledBytes
+from ftcluster.formats import Mxfp4, PackedIntegers, ScaledBytes
 from ftcluster.formats.quantised import SHORTEST_GROUP
+from ftcoord.checkpoints.names import unwrapped
 from ftcoord.checkpoints.settings import Settings
 
-QuantisedFormat = PackedIntegers | ScaledBytes
+QuantisedFormat = Mxfp4 | PackedIntegers | ScaledBytes
 
 
 class Storage(NamedTuple):
@@ -40,9 +41,12 @@ _PACKED = Storage(
     },
 )
 _BYTE_NAMES = {"weight": ("weight",), "scales": ("weight_scale_inv", "weight_scale")}
+_MXFP4 = Storage("U8", {"weight": ("blocks",), "exponents": ("scales",)})
 
 
 def storage_of(format: QuantisedFormat) -> Storage:
+    if isinstance(format, Mxfp4):
+        return _MXFP4
     if isinstance(format, ScaledBytes):
         return Storage("F8_E4M3" if format.values == "FP8" else "I8", _BYTE_NAMES)
     return _PACKED if format.layout == "compressed-tensors" else _AWQ_AND_GPTQ
@@ -68,6 +72,8 @@ def quantiser_of(config: Settings) -> Quantiser | None:
         for key in ("ignore", "ignored_layers", "modules_to_not_convert")
         for name in settings.get(key, list[str], [])
     ]
+    if formats == [Mxfp4()]:
+        skipped.append(r"^(?!.*\.experts\.)")  # it is only for them
     return Quantiser(formats, skipped)
 
 
@@ -150,6 +156,7 @@ _METHODS: dict[str, Callable[[Settings], list[QuantisedFormat]]] = {
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
+    "mxfp4": lambda _: [Mxfp4()],
 }
 
 
@@ -176,7 +183,7 @@ def _tile(settings: Settings, key: str) -> tuple[int, int]:
 
 def _pattern(settings: Settings, key: str, name: str) -> str:
     if not name.startswith("re:"):
-        return rf"(^|\.){re.escape(name)}($|\.)"
+        return rf"(^|\.){re.escape(unwrapped(name))}($|\.)"
     try:
         return re.compile(f"^(?:{name.removeprefix('re:')})").pattern
     except re.error as error:

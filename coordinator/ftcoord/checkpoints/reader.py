@@ -17,6 +17,8 @@ class Located(NamedTuple):
 
 
 class Reader(ABC):
+    guesses_dtype = False  # in `describe`
+
     @abstractmethod
     def describe(self) -> ModelSpec:
         """The spec, as far as it can be known without the weights. It refuses what it can."""

@@ -62,6 +62,10 @@ class Settings:
     def updated(self, changes: Mapping[str, Any]) -> Settings:
         return Settings({**self.values, **changes}, self.origin, self._scope)
 
+    def over(self, defaults: Mapping[str, Any]) -> Settings:
+        """With defaults for the keys that are missing. A null stays."""
+        return Settings({**defaults, **self.values}, self.origin, self._scope)
+
     def optional(self, key: str, kind: type[T]) -> T | None:
         return self.get(key, kind) if key in self else None
 
@@ -95,7 +99,7 @@ class Settings:
             raise self.refusal(key, f"the supported values are {', '.join(options)}")
         return options[value]
 
-    def require(self, key: str, supported: bool | int) -> None:
+    def require(self, key: str, supported: bool | float | str) -> None:
         """Refuse any other value of a setting that would change the output."""
         if self.get(key, type(supported), supported) != supported:
             raise self.refusal(key, f"only {json.dumps(supported)} is supported")

@@ -7,6 +7,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from ftcluster import codec
 from ftcluster.spec import ModelSpec
@@ -39,6 +40,18 @@ def placer_for(config: Config, spec: ModelSpec) -> Placer:
     )
 
 
+def _policy_for(config: Config, spec: ModelSpec) -> Policy:
+    policy = Policy(config.max_running, config.max_queued, config.prefix_cache, config.speculation)
+    if not spec.is_recurrent:
+        return policy
+    log.info(
+        "%s has recurrent layers, whose state can be neither shared nor rolled back, so it runs "
+        "without the prefix cache and speculation",
+        config.name,
+    )
+    return replace(policy, prefix_cache=False, speculation=False)
+
+
 class Cluster:
     def __init__(
         self, config: Config, checkpoint: Checkpoint, ready_changed: Callable[[], None]
@@ -50,13 +63,7 @@ class Cluster:
 
         self._placer = placer_for(config, checkpoint.spec)
         self.members = Members(config, checkpoint, self._placer)
-        policy = Policy(
-            config.max_running,
-            config.max_queued,
-            config.prefix_cache,
-            config.speculation,
-        )
-        self.engine = Engine(policy, self._placer.context)
+        self.engine = Engine(_policy_for(config, checkpoint.spec), self._placer.context)
         launched = config.ray.workers if config.ray else config.local_workers
         stage_policy = StagePolicy(self._placer, config.stages, launched)
         first_epoch = time.time_ns() // 1000  # above any that an earlier coordinator reached

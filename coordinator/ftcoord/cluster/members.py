@@ -83,6 +83,7 @@ class Members:
         assign = wire.Assign(
             prepared=self._preparation(plan, assignment),
             blocks=plan.blocks,
+            slots=plan.layout.placement.slots,
             step_tokens=tokens,
             step_rows=config.max_running,
             max_context=placer.context,

@@ -47,7 +47,9 @@ def describe(
             entry.first_layer, entry.layer_count = layers.start, len(layers)
             entry.weight_bytes = placer.weight_bytes(assignment.role)
             entry.step_bytes = placer.step_bytes(assignment.role)
-            entry.kv_bytes = placer.kv_bytes(layers, plan.blocks or placement.blocks)
+            entry.kv_bytes = placer.kv_bytes(
+                layers, plan.blocks or placement.blocks, placement.slots
+            )
     return status
 
 

@@ -195,6 +195,8 @@ class Control:
                 max_context=context,
                 step_tokens=placement.step_tokens,
                 overhead_tokens=placement.overhead_tokens,
+                slots=placement.slots,
+                long_after=self._stage_policy.placer.spec.long_after,
             )
             self._engine.start(pipeline)
             self.has_served, self._last_failure = True, ""

@@ -30,6 +30,7 @@ class Engine:
     def __init__(self, policy: Policy, max_context: int) -> None:
         self._policy = policy
         self.max_context = max_context  # of the last pipeline, until the next one starts
+        self._slots = 0  # likewise
         self.scheduler: Scheduler | None = None  # None while no pipeline stands
         self.admitting = True
         self.requests: dict[RequestState, None] = {}
@@ -78,7 +79,7 @@ class Engine:
         """Begin an epoch, with an empty KV cache."""
         policy = self._policy
         self.scheduler = Scheduler(pipeline, self._waiting, policy.max_running, policy.prefix_cache)
-        self.max_context = pipeline.max_context
+        self.max_context, self._slots = pipeline.max_context, pipeline.slots
         for state in list(self.requests):
             if error := self._fit(state):
                 self.fail(state, ResourceExhausted(f"the cluster has shrunk: {error}"))
@@ -171,6 +172,8 @@ class Engine:
         """Set a request's limit from the context, or say why it does not fit."""
         prompt, wanted = len(state.request.prompt), state.request.max_new_tokens
         state.limit = self.max_context - prompt if wanted is None else wanted
+        if (width := state.request.beam_width) > self._slots > 0:
+            return f"beam_width ({width}) exceeds the {self._slots} states that the workers hold"
         if _context_needed(state) <= self.max_context:
             return None
         asked = "its output" if wanted is None else f"max_new_tokens ({wanted})"

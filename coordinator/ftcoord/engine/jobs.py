@@ -49,6 +49,7 @@ class Job(ABC):
         self.sequences: list[Sequence] = []  # empty unless it is running
         self.lookup: PromptLookup | None = None
         self.finished = False
+        self.long = False  # it has outgrown Pipeline.long_after
         # Failures that struck while it was in flight, since it last got further.
         self.crashes = self.crashes_alone = 0
         self.known = Tokens(array("i", state.request.prompt))  # what an admission starts from

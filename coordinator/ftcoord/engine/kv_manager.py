@@ -1,4 +1,4 @@
-"""Sequences, from admission to retirement, and the KV blocks that they hold."""
+"""Sequences, from admission to retirement, and the KV blocks and state slots that they hold."""
 
 from __future__ import annotations
 
@@ -40,23 +40,26 @@ class Sequence:
     cacheable: bool
     scheduled: int  # positions that have been sent
     confirmed: int  # positions that every stage has computed
+    long: bool = False  # its keys are those of a sequence past ModelSpec.long_after
+    slot: int = 0  # of its recurrent state, if the model has one
     last_step: int = 0
     started: bool = False  # the last stage has been sent its SequenceStart
 
 
 class KvManager:
-    """Who holds which blocks, in one epoch."""
+    """Who holds which blocks, in one epoch. There must be a slot for every running sequence."""
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, slots: int = 0) -> None:
         self.pool = BlockPool(blocks)
+        self.slots = BlockPool(slots) if slots else None
         self.stops: dict[int, int] = {}  # owed to the stages: see Stop.last_steps
         self._ids = itertools.count(1)
 
-    def admit(self, tokens: Tokens, cacheable: bool, reusable: int) -> Sequence | None:
+    def admit(self, tokens: Tokens, cacheable: bool, reusable: int, long: bool) -> Sequence | None:
         """Give all the tokens blocks, or None. The cache may supply `reusable` positions."""
         hits = array("i")
         for index in range(reusable // BLOCK_TOKENS if cacheable else 0):
-            if (block := self.pool.find(tokens.key(index))) is None:
+            if (block := self.pool.find(_key(tokens, index, long))) is None:
                 break
             hits.append(block)
         if blocks_for(len(tokens.ids)) - sum(map(self.pool.is_used, hits)) > self.pool.available:
@@ -64,7 +67,9 @@ class KvManager:
         for block in hits:
             self.pool.share(block)
         known = len(hits) * BLOCK_TOKENS
-        sequence = Sequence(next(self._ids), tokens, hits, cacheable, known, known)
+        sequence = Sequence(next(self._ids), tokens, hits, cacheable, known, known, long)
+        if self.slots:
+            sequence.slot = self.slots.allocate()
         self.grow(sequence, len(tokens.ids))
         return sequence
 
@@ -72,8 +77,19 @@ class KvManager:
         """A twin of a sequence that has nothing in flight. They share blocks until one writes."""
         for block in parent.blocks:
             self.pool.share(block)
+        if self.slots:
+            self.slots.share(parent.slot)
         tokens, blocks, known = parent.tokens.copy(), parent.blocks[:], parent.confirmed
-        return Sequence(next(self._ids), tokens, blocks, parent.cacheable, known, known)
+        return Sequence(
+            next(self._ids),
+            tokens,
+            blocks,
+            parent.cacheable,
+            known,
+            known,
+            parent.long,
+            parent.slot,
+        )
 
     def blocks_to_advance(self, group: list[Sequence]) -> int:
         """How many blocks it takes for each of a group to write its next position."""
@@ -92,6 +108,12 @@ class KvManager:
             copies.append((shared, sequence.blocks[index]))
             self.pool.release(shared)
 
+    def unshare_state(self, sequence: Sequence, copies: list[tuple[int, int]]) -> None:
+        if self.slots and self.slots.is_shared(shared := sequence.slot):
+            sequence.slot = self.slots.allocate()
+            copies.append((shared, sequence.slot))
+            self.slots.release(shared)
+
     def grow(self, sequence: Sequence, positions: int) -> None:
         while len(sequence.blocks) < blocks_for(positions):
             sequence.blocks.append(self.pool.allocate())
@@ -99,12 +121,19 @@ class KvManager:
     def confirm(self, sequence: Sequence, positions: int) -> None:
         if sequence.cacheable:
             for index in range(sequence.confirmed // BLOCK_TOKENS, positions // BLOCK_TOKENS):
-                self.pool.publish(sequence.blocks[index], sequence.tokens.key(index))
+                key = _key(sequence.tokens, index, sequence.long)
+                self.pool.publish(sequence.blocks[index], key)
         sequence.confirmed = positions
 
     def retire(self, sequence: Sequence) -> None:
         """Free its blocks at once: stages run steps in order, so rows in flight finish first."""
         for block in reversed(sequence.blocks):  # so that the cache forgets a prefix from its end
             self.pool.release(block)
+        if self.slots:
+            self.slots.release(sequence.slot)
         if sequence.last_step:
             self.stops[sequence.id] = sequence.last_step
+
+
+def _key(tokens: Tokens, block: int, long: bool) -> bytes:
+    return tokens.key(block) + b"long" if long else tokens.key(block)

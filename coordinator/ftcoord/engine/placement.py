@@ -43,6 +43,7 @@ class DoesNotFit(Exception):
 class Placement:
     layers: tuple[range, ...]
     blocks: int
+    slots: int  # for recurrent states, or 0 if the model has none
     step_tokens: int
     overhead_tokens: float  # how many more tokens take as long as a step of none
 
@@ -67,7 +68,9 @@ class Placer:
         self._most_blocks = max_running * blocks_for(self.context)
         if kv_cache_tokens:
             self._most_blocks = min(self._most_blocks, blocks_for(kv_cache_tokens))
+        self._most_slots = max_running if spec.is_recurrent else 0
         self._costs = Costs(spec, ranks)
+        self.cuts = spec.cuts
 
     def place(self, stages: Sequence[Capacity], held: Sequence[int] = ()) -> Placement:
         """Minimise the slowest stage's time, with as much of the context as memory allows.
@@ -100,16 +103,16 @@ class Placer:
                 f"the model and {self.least_context} tokens of KV cache need "
                 f"{format_bytes(int(lacking))} more than the {offered} that the stages offer"
             )
-        blocks, token_s, reading_s = self._most_blocks, 0.0, 0.0
+        blocks, slots = self._divide(stages, runs)
+        token_s = reading_s = 0.0
         for stage, run in zip(stages, runs, strict=True):
-            free = stage.memory_bytes - self.weight_bytes(Role(run))
-            blocks = min(blocks, free // self.kv_bytes(run, 1))
             token_s = max(token_s, of(costs.flops, run) / stage.flops_per_s)
             reading_s = max(reading_s, of(costs.layer_bytes, run) / stage.bytes_per_s)
         step_tokens = int(_STEP_S / token_s) // BLOCK_TOKENS * BLOCK_TOKENS
         return Placement(
             layers=tuple(runs),
             blocks=blocks,
+            slots=slots,
             step_tokens=min(max(step_tokens, _FEWEST_STEP_TOKENS), _MOST_STEP_TOKENS),
             overhead_tokens=(reading_s + _HANDLING_S) / token_s,
         )
@@ -119,12 +122,22 @@ class Placer:
         return int(of(table, role.layers))
 
     def step_bytes(self, role: Role) -> int:
-        """The weights that a step reads whole."""
-        table = self._costs.layer_bytes if role.rank else self._costs.step_bytes
+        """The weights that a step of one token reads."""
+        table = self._costs.layer_step_bytes if role.rank else self._costs.step_bytes
         return int(of(table, role.layers))
 
-    def kv_bytes(self, layers: range, blocks: int) -> int:
-        return blocks * int(of(self._costs.block_bytes, layers))
+    def kv_bytes(self, layers: range, blocks: int, slots: int = 0) -> int:
+        costs = self._costs
+        return blocks * int(of(costs.block_bytes, layers)) + slots * int(
+            of(costs.state_bytes, layers)
+        )
+
+    def token_s(self, stages: Sequence[Capacity], runs: Sequence[range]) -> float:
+        """The time of one token of a lone stream with a short context, if memory sets the pace."""
+        return sum(
+            self.step_bytes(Role(run)) / stage.bytes_per_s + _HANDLING_S
+            for stage, run in zip(stages, runs, strict=True)
+        )
 
     def longest_layer_s(self, tokens: int, flops_per_s: float) -> float:
         """About how long one layer takes on `tokens` tokens at the far end of the context."""
@@ -132,9 +145,30 @@ class Placer:
         mixing = max(layer.mixer.context_flops(self.context) for layer in self.spec.layers)
         return tokens * (products + mixing / self.ranks) / flops_per_s
 
+    def _divide(self, stages: Sequence[Capacity], runs: Sequence[range]) -> tuple[int, int]:
+        """The blocks and the slots. Those get up to half of what one whole context leaves free."""
+        free = {
+            run: stage.memory_bytes - self.weight_bytes(Role(run))
+            for stage, run in zip(stages, runs, strict=True)
+        }
+        blocks, slots = self._most_blocks, self._most_slots
+        for run in runs:
+            if slot_bytes := self.kv_bytes(run, 0, slots=1):
+                spare = free[run] - self.kv_bytes(run, blocks_for(self.context))
+                slots = min(slots, max(1, spare // 2 // slot_bytes))
+        for run in runs:
+            if block_bytes := self.kv_bytes(run, 1):
+                blocks = min(blocks, (free[run] - self.kv_bytes(run, 0, slots)) // block_bytes)
+        return blocks, slots
+
     def _excess(self, stages: Sequence[Capacity], blocks: int) -> list[Table]:
-        """For each stage, the bytes by which a run of layers would exceed its memory."""
-        needed = self._costs.weight_bytes + blocks * self._costs.block_bytes
+        """For each stage, the bytes by which a run of layers would exceed its memory.
+
+        No memory holds a run that ends where the model cannot be cut.
+        """
+        costs = self._costs
+        needed = costs.weight_bytes + blocks * costs.block_bytes + costs.state_bytes
+        needed[:, np.setdiff1d(range(self.layers), self.cuts)] = np.inf
         return [np.maximum(needed - stage.memory_bytes, 0) for stage in stages]
 
 

@@ -26,6 +26,8 @@ class Pipeline:
     max_context: int
     step_tokens: int
     overhead_tokens: float
+    slots: int = 0  # for recurrent states, or 0 if the model has none
+    long_after: int = 0  # a sequence that outgrows this is computed again, as a long one
 
 
 def largest_step(step_tokens: int, max_running: int, longest_span: int) -> int:
@@ -50,12 +52,13 @@ class Scheduler:
         prefix_cache: bool,
     ) -> None:
         self.pipeline = pipeline
-        self.kv = KvManager(pipeline.blocks)
+        self.kv = KvManager(pipeline.blocks, pipeline.slots)
         self.running: dict[Job, None] = {}  # oldest first
         self.running_sequences = 0
         self.in_flight: dict[int, list[Flight]] = {}
         self._waiting = waiting
-        self._max_running, self._prefix_cache = max_running, prefix_cache
+        self._max_running = min(max_running, pipeline.slots or max_running)
+        self._prefix_cache = prefix_cache
         self._prefills: dict[Job, int] = {}  # with the tokens that each had to compute
         self._ready: dict[Job, None] = {}
         self._prefilling_sequences = 0
@@ -119,6 +122,10 @@ class Scheduler:
             group = job.sequences
             if not group:  # preempted a moment ago
                 continue
+            if len(group[0].tokens.ids) > self._longest(job):
+                job.long = True
+                self.preempt(job)
+                continue
             needed = self.kv.blocks_to_advance(group)
             if needed and not self._make_room(job, needed):
                 starved = True
@@ -128,6 +135,7 @@ class Scheduler:
             for sequence in group:
                 if needed:
                     self.kv.advance(sequence, step.copies)
+                self.kv.unshare_state(sequence, step.state_copies)
                 tokens = sequence.tokens.ids[-1:]
                 if room > 0 and job.lookup:
                     tokens += job.lookup.propose(sequence.tokens.ids, self._draft_room(job, room))
@@ -136,12 +144,17 @@ class Scheduler:
             flights.append((job, group[0], rows))
         return starved
 
+    def _longest(self, job: Job) -> int:
+        """The length up to which a job's cached keys hold."""
+        pipeline = self.pipeline
+        return pipeline.long_after if pipeline.long_after and not job.long else pipeline.max_context
+
     def _draft_room(self, job: Job, room: int) -> int:
         """Draft tokens stay within the request's length, and take only blocks that are spare."""
         (sequence,), state = job.sequences, job.state
         spare = max(0, self.kv.pool.available - self.running_sequences)
         held = (len(sequence.blocks) + spare) * BLOCK_TOKENS
-        last = min(held, len(state.request.prompt) + state.limit - 1)
+        last = min(held, self._longest(job), len(state.request.prompt) + state.limit - 1)
         return min(room, last - len(sequence.tokens.ids))
 
     def _make_room(self, job: Job, needed: int) -> bool:
@@ -192,7 +205,9 @@ class Scheduler:
         if job is None or self.running_sequences + job.width > self._max_running:
             return False
         cacheable = self._prefix_cache and not job.state.request.span.length
-        sequence = self.kv.admit(job.known, cacheable, job.first_sampled)
+        if len(job.known.ids) > self._longest(job):
+            job.long = True
+        sequence = self.kv.admit(job.known, cacheable, job.first_sampled, job.long)
         if sequence is None:
             return False
         if job.state.cached_tokens is None:
@@ -220,6 +235,9 @@ class Scheduler:
             sequence.started = True
             step.starts.append(job.sequence_start(sequence))
         blocks = sequence.blocks[: blocks_for(end)]
-        row = Row(sequence.id, start, tokens, blocks, samples, *job.state.request.span)
+        span, anchor = job.state.request.span
+        row = Row(
+            sequence.id, start, tokens, blocks, samples, span, anchor, sequence.slot, sequence.long
+        )
         step.rows.append(row)
         return row

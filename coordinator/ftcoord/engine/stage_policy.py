@@ -25,17 +25,15 @@ class StagePolicy:
         self, placer: Placer, stages: Literal["auto"] | int | Sequence[Written], launched: int
     ) -> None:
         self.placer, self.stages, self.launched = placer, stages, launched
-        layers = placer.layers
         if isinstance(stages, int):
-            if stages > layers:
-                raise UserError(f"stages: {stages} is more than the model's {layers} layers")
-        elif stages != "auto" and (total := sum(stage.layers for stage in stages)) != layers:
-            raise UserError(f"stages: the layers add up to {total}, but the model has {layers}")
+            _check_count(placer, stages)
+        elif stages != "auto":
+            _check_written(placer, stages)
 
     def choose(self, workers: list[Worker], linked: Linked, *, strict: bool = True) -> Layout:
         placer, stages = self.placer, self.stages
         if stages == "auto":
-            fewest, most = 1, placer.layers
+            fewest, most = 1, len(placer.cuts) - 1
         elif isinstance(stages, int):
             fewest = most = stages
         else:
@@ -62,3 +60,22 @@ class StagePolicy:
         if not all(itertools.starmap(linked, links)):
             raise DoesNotFit("the workers cannot all reach each other")
         return as_written(self.placer, workers, groups, [stage.layers for stage in stages])
+
+
+def _check_count(placer: Placer, stages: int) -> None:
+    if stages > placer.layers:
+        raise UserError(f"stages: {stages} is more than the model's {placer.layers} layers")
+    if stages > (most := len(placer.cuts) - 1):
+        raise UserError(f"stages: layers that share a cache stay together, which leaves {most}")
+
+
+def _check_written(placer: Placer, stages: Sequence[Written]) -> None:
+    *cuts, total = itertools.accumulate(stage.layers for stage in stages)
+    if total != placer.layers:
+        raise UserError(f"stages: the layers add up to {total}, but the model has {placer.layers}")
+    if parting := [cut for cut in cuts if cut not in placer.cuts]:
+        earlier = max(cut for cut in placer.cuts if cut < parting[0])
+        raise UserError(
+            f"stages: a cut before layer {parting[0]} parts layers that share a cache; "
+            f"keep those from {earlier} on together"
+        )

@@ -1,10 +1,12 @@
 // out = softmax(scale * q·k + slope * distance) v, with K and V read from the pages of cache.h.
 //
-// query and out are [tokens, heads, head_size]. A task takes some of the queries that share a
-// sequence and a KV head, and passes over their keys in spans, keeping a running softmax. Spans
-// start at fixed positions and a hidden key adds an exact zero, so a query's result does not
-// depend on which others go with it. The first tile of queries fetches V while it reads K, and the
-// next K while it reads V.
+// query is [tokens, heads, head_size], and out [tokens, heads, value_size]. A task takes some of
+// the queries that share a sequence and a KV head, and passes over their keys in spans, keeping a
+// running softmax. Spans start at fixed positions and a hidden key adds an exact zero, so a query's
+// result does not depend on which others go with it. The first tile of queries fetches V while it
+// reads K, and the next K while it reads V.
+
+#include <cmath>
 
 #include "cache.h"
 
@@ -35,8 +37,9 @@ struct Query {
   float highest;  // score so far, in powers of two
   Range seen;
   int position;
+  float scale;     // from q·k to powers of two
   float slope;     // in units of q·k
-  int64_t offset;  // in `query` and `out`
+  int64_t offset;  // in `out`
 };
 
 Range SeenByAny(const Query* queries, int count) {
@@ -56,15 +59,17 @@ class Attender {
         table_(attention.block_tables + task.row * attention.table_width),
         head_size_(cache.head_size),
         stride_(RoundUp(head_size_, kLanes)),
-        scale_(attention.scale * kLog2E),
+        value_size_(attention.value_size),
+        value_stride_(RoundUp(value_size_, kLanes)),
+        is_latent_(cache.kinds == 1),
         count_(task.count) {
     thread_local Scratch<Input> inputs;
     thread_local Scratch<float> sums;
     thread_local Scratch<Stored> copies;
     inputs_ = inputs.Get(count_ * stride_);
-    sums_ = sums.Get(count_ * stride_);
+    sums_ = sums.Get(count_ * value_stride_);
     copies_ = copies.Get(kSpanBlocks * pages_.size() + kLanes * kDepth);
-    std::fill_n(sums_, count_ * stride_, 0);
+    std::fill_n(sums_, count_ * value_stride_, 0);
 
     const int group = attention.heads / cache.kv_heads;
     for (int i = 0; i < count_; ++i) {
@@ -73,13 +78,21 @@ class Attender {
       const int position = attention.positions[token];
       const int begin =
           attention.window ? std::max<int64_t>(position + 1 - attention.window, 0) : 0;
+      const int64_t index = token * attention.heads + head;
+      const float growth = attention.growth * std::log1p(float(position / attention.period));
+      const float scale = attention.scale * (1 + growth);
       queries_[i] = {.weight_sum = Vec{},
                      .highest = std::numeric_limits<float>::lowest(),
                      .seen = {begin, attention.visible[token]},
                      .position = position,
-                     .slope = attention.slopes ? attention.slopes[head] / attention.scale : 0,
-                     .offset = (token * attention.heads + head) * head_size_};
-      Convert(query + queries_[i].offset, head_size_, inputs_ + i * stride_, stride_);
+                     .scale = scale * kLog2E,
+                     .slope = attention.slopes ? attention.slopes[head] / scale : 0,
+                     .offset = index * value_size_};
+      if (attention.sinks) {  // as if it were a key that came first
+        queries_[i].highest = attention.sinks[head] * kLog2E;
+        queries_[i].weight_sum[0] = 1;
+      }
+      Convert(query + index * head_size_, head_size_, inputs_ + i * stride_, stride_);
     }
   }
 
@@ -93,8 +106,9 @@ class Attender {
     }
     for (int i = 0; i < count_; ++i) {
       const float scale = 1 / ReduceSum(queries_[i].weight_sum);
-      for (int64_t c = 0; c < head_size_; c += kLanes) {
-        Store(out + queries_[i].offset + c, Load(sums_ + i * stride_ + c) * scale, head_size_ - c);
+      for (int64_t c = 0; c < value_size_; c += kLanes) {
+        const Vec sum = Load(sums_ + i * value_stride_ + c);
+        Store(out + queries_[i].offset + c, sum * scale, value_size_ - c);
       }
     }
   }
@@ -110,14 +124,18 @@ class Attender {
       const int index = span / kBlockTokens + b;
       const int32_t block = table_[std::clamp(index, first, last)];
       keys_[b] = pages_.Keys(block);
-      values_[b] = pages_.Values(block);
+      values_[b] = is_latent_ ? keys_[b] : pages_.Values(block);
       // After the last span, the next task most likely reads the next KV head from the start.
       next_keys_[b] = span + kSpan < seen.end
                           ? pages_.Keys(table_[std::min(index + kSpanBlocks, last)])
                           : pages_.Keys(table_[std::min(first + b, last)]) + pages_.size();
       const int written = seen.end - index * kBlockTokens;
-      if (written > 0 && (written < kBlockTokens || head_size_ != stride_)) {
-        values_[b] = CleanCopy(values_[b], written, copies_ + b * pages_.size());
+      Stored* const copy = copies_ + b * pages_.size();
+      if (written <= 0) continue;
+      if (is_latent_) {
+        values_[b] = ValuesOfKeys(keys_[b], written, copy);
+      } else if (written < kBlockTokens || head_size_ != stride_) {
+        values_[b] = CleanCopy(values_[b], written, copy);
       }
     }
   }
@@ -128,7 +146,19 @@ class Attender {
     const int tokens = RoundUp(std::min(written, kBlockTokens), kDepth);
     std::fill(std::copy_n(page, tokens * head_size_, copy), copy + pages_.size(), Stored{});
     for (int token = written; token < tokens; ++token) {
-      for (int64_t c = 0; c < head_size_; ++c) copy[pages_.ValueIndex(token, c)] = {};
+      for (int64_t c = 0; c < head_size_; ++c) copy[pages_.ValueIndex(token, c, head_size_)] = {};
+    }
+    return copy;
+  }
+
+  // A page of latents, laid out as values. All of a task's queries share the cost.
+  const Stored* ValuesOfKeys(const Stored* keys, int written, Stored* copy) const {
+    const int64_t size = value_size_, skipped = head_size_ - size;
+    for (int token = 0; token < kBlockTokens; ++token) {
+      for (int64_t c = 0; c < size; ++c) {
+        copy[pages_.ValueIndex(token, c, size)] =
+            token < written ? keys[pages_.KeyIndex(token, skipped + c)] : Stored{};
+      }
     }
     return copy;
   }
@@ -145,9 +175,9 @@ class Attender {
     for (int r = 0; r < kRows; ++r) BiasAndHide(queries_[first + r], span, blocks, scores_[r]);
     Weigh<kRows>(first, blocks);
     int64_t c = 0;
-    for (; c + kTileColumns <= stride_; c += kTileColumns)
+    for (; c + kTileColumns <= value_stride_; c += kTileColumns)
       Blend<kRows, kTileVecs, kFetches>(first, blocks, c);
-    for (; c < stride_; c += kLanes) Blend<kRows, 1, kFetches>(first, blocks, c);
+    for (; c < value_stride_; c += kLanes) Blend<kRows, 1, kFetches>(first, blocks, c);
   }
 
   // scores = q·k for one tile of keys.
@@ -188,7 +218,7 @@ class Attender {
   // The rows go side by side, because each one alone is a chain of dependent instructions.
   template <int kRows>
   [[gnu::noinline, gnu::flatten]] void Weigh(int first, Range blocks) {
-    const Vec scale = Splat(scale_);
+    const auto scale = [&](int r) { return Splat(queries_[first + r].scale); };
     Vec highest[kRows], weight_sums[kRows];
     Unroll<kRows>([&](int r) { highest[r] = Splat(-kInfinity); });
     for (int key = blocks.begin; key < blocks.end; key += kLanes) {
@@ -197,16 +227,16 @@ class Attender {
     Unroll<kRows>([&](int r) {
       Query& query = queries_[first + r];
       const Vec before = Splat(query.highest);
-      highest[r] = Max(ReduceMax(highest[r]) * scale, before);
+      highest[r] = Max(ReduceMax(highest[r]) * scale(r), before);
       query.highest = highest[r][0];
       const Vec shrink = Exp2(before - highest[r]);
       weight_sums[r] = query.weight_sum * shrink;
-      float* sums = sums_ + (first + r) * stride_;
-      for (int64_t c = 0; c < stride_; c += kLanes) Store(sums + c, Load(sums + c) * shrink);
+      float* sums = sums_ + (first + r) * value_stride_;
+      for (int64_t c = 0; c < value_stride_; c += kLanes) Store(sums + c, Load(sums + c) * shrink);
     });
     for (int key = blocks.begin; key < blocks.end; key += kLanes) {
       Unroll<kRows>([&](int r) {
-        const Vec weight = Exp2(Fma(Load(&scores_[r][key]), scale, -highest[r]));
+        const Vec weight = Exp2(Fma(Load(&scores_[r][key]), scale(r), -highest[r]));
         weight_sums[r] += weight;
         Store(&weights_[r][key], weight);
       });
@@ -218,7 +248,7 @@ class Attender {
   template <int kRows, int kVecs, bool kFetches>
   [[gnu::noinline, gnu::flatten]] void Blend(int first, Range blocks, int64_t channel) {
     Tile<Stored, kRows, kVecs> tile;
-    const int64_t stride = stride_, head_size = head_size_;
+    const int64_t stride = value_stride_, size = value_size_;
     float* sums = sums_ + first * stride + channel;
     tile.Each([&](Vec& sum, int r, int c) { sum = Load(sums + r * stride + c); });
     for (int key = blocks.begin; key < blocks.end; key += kBlockTokens) {
@@ -226,7 +256,7 @@ class Attender {
 #pragma GCC unroll 1
       for (int token = 0; token < kBlockTokens; token += kDepth) {
         tile.Step(&weights_[0][key + token], kSpan, [&](int c) {
-          const int64_t at = token * head_size + (channel + c) * kDepth;
+          const int64_t at = token * size + (channel + c) * kDepth;
           if (kFetches) Prefetch(next + at);
           return page + at;
         });
@@ -238,13 +268,13 @@ class Attender {
 
   const Pages<Stored> pages_;
   const int32_t* const table_;
-  const int64_t head_size_, stride_;
-  const float scale_;
+  const int64_t head_size_, stride_, value_size_, value_stride_;
+  const bool is_latent_;
   const int count_;
 
   Query queries_[kTaskQueries];
   Input* inputs_;  // [count][stride]
-  float* sums_;    // [count][stride]
+  float* sums_;    // [count][value_stride]
 
   // Of the current span.
   const Stored *keys_[kSpanBlocks], *values_[kSpanBlocks], *next_keys_[kSpanBlocks];

@@ -1,33 +1,10 @@
 // The end of `linear`: out = activation(totals + bias) [* up] + residual_scale * residual.
 #pragma once
 
+#include "activations.h"
 #include "matrix.h"
 
 namespace ftops {
-
-// The normal distribution function, from formula 7.1.26 of Abramowitz and Stegun.
-inline Vec NormalCdf(Vec x) {
-  const Vec t = 1 / Fma(Abs(x), Splat(0.3275911f / std::numbers::sqrt2_v<float>), Splat(1));
-  const Vec series =
-      Polynomial(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
-  const Vec tail = 0.5f * t * series * Exp(-0.5f * x * x);
-  return x < 0 ? tail : 1 - tail;
-}
-
-inline Vec Activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::kGelu:
-      return x * NormalCdf(x);
-    case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 = sigmoid(2y)
-      return x / (1 + Exp(-1.5957691216f * x * Fma(x * x, Splat(0.044715f), Splat(1))));
-    case Activation::kRelu:
-      return Max(Vec{}, x);
-    case Activation::kSilu:
-      return x / (1 + Exp(-x));
-    default:
-      return x;
-  }
-}
 
 // The outputs that one panel makes.
 struct Outputs {
@@ -76,14 +53,14 @@ struct Outputs {
       each_output([&](int c, int64_t, int64_t) {
         update(c, [&](Vec y, int r) {
           y = Activate(activation, y);
-          return parts > 1 ? y * Load(&totals[r][c + kLanes]) : y;
+          return parts > 1 ? y * Gated(activation, Load(&totals[r][c + kLanes])) : y;
         });
       });
     }
     if (const float* times = epilogue.times) {
       each_output([&](int c, int64_t output, int64_t count) {
         update(c, [&](Vec y, int r) {
-          return y * Load(times + (token + r) * stride + output, count);
+          return y * Gated(epilogue.activation, Load(times + (token + r) * stride + output, count));
         });
       });
     }

@@ -1,7 +1,7 @@
 // The activations of `linear`, converted to what the instruction set multiplies.
 #pragma once
 
-#include "matrix.h"
+#include "tasks.h"
 
 namespace ftops {
 
@@ -49,22 +49,25 @@ void RoundToken(const float* x, const Matrix& matrix, const Inputs<Input>& token
   *token.shared = ReduceSum(shared);
 }
 
+// The tokens of all the products, in their order.
 template <class Stored>
-auto Prepare(Pool& pool, Rows x, const Matrix& matrix) {
+auto Prepare(Pool& pool, Gemms gemms) {
   using Input = Product<Stored>::Input;
   using In = Inputs<Input>;
   thread_local Scratch<Input> values;
   thread_local Scratch<typename In::Group> groups;
   thread_local Scratch<float> shared;
-  const int64_t depth = Depth(matrix), group_stride = CeilDiv(depth, kGroup);
+  const int64_t tokens = CountTokens(gemms), depth = Depth(*gemms[0].matrix);
   const int64_t stride = depth + 64 / sizeof(Input);  // a cache set for each row
-  const In inputs{values.Get(x.count * stride), stride, groups.Get(x.count * group_stride),
-                  group_stride, shared.Get(x.count)};
-  pool.RunRows(x.count, depth, [&](int64_t t) {
+  const int64_t group_stride = CeilDiv(depth, kGroup);
+  const In inputs{values.Get(tokens * stride), stride, groups.Get(tokens * group_stride),
+                  group_stride, shared.Get(tokens)};
+  ForEachToken(pool, gemms, [&](const Gemm& gemm, int64_t t) {
+    const In token = inputs.From(gemm.first + t);
     if constexpr (kIsInt8<Stored>) {
-      RoundToken(x[t], matrix, inputs.From(t));
+      RoundToken(gemm.Input(t), *gemm.matrix, token);
     } else {
-      Convert(x[t], x.width, inputs.From(t).values, depth);
+      Convert(gemm.Input(t), gemm.matrix->inputs, token.values, depth);
     }
   });
   return inputs;

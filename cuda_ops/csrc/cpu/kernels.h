@@ -2,6 +2,8 @@
 // contiguous, their sizes and indices have been checked, and an optional one may be null.
 #pragma once
 
+#include <span>
+
 #include "pool.h"
 #include "types.h"
 
@@ -9,7 +11,7 @@ namespace ftops {
 
 inline constexpr int kBlockTokens = 16;  // ftcluster.spec.BLOCK_TOKENS
 
-enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
+enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kClampedSilu, kSigmoid, kTanh };
 
 // ftcluster.formats.Scheme, which explains the fields. quantised/layout.h describes the layout.
 struct Scheme {
@@ -53,6 +55,49 @@ struct Epilogue {
   int64_t stride;  // between two tokens in `times`, `residual` and the result
 };
 
+// One product among those that share the threads. Its token t is row rows[t] of x, or else row t.
+struct Gemm {
+  const float* Input(int64_t t) const { return x + (rows ? rows[t] : t) * matrix->inputs; }
+
+  const float* x;
+  const int32_t* rows;
+  int64_t tokens;  // at least one
+  int64_t first;   // the tokens of the products before it
+  const Matrix* matrix;
+  Epilogue epilogue;
+  float* out;
+};
+
+// Their matrices have the same shape and format.
+using Gemms = std::span<const Gemm>;
+
+// Such matrices, `pitch` bytes apart, each with a row of `bias`.
+struct Stack {
+  const Matrix& operator[](int64_t i) const {
+    return *reinterpret_cast<const Matrix*>(bytes + i * pitch);
+  }
+  const float* Bias(int64_t i) const { return bias ? bias + i * bias_pitch : nullptr; }
+
+  const char* bytes;
+  int64_t count, pitch;
+  const float* bias;
+  int64_t bias_pitch;
+};
+
+struct Routing {
+  int64_t active;
+  bool sigmoid, renormalise;
+  int64_t groups, kept_groups;
+  const float *bias, *scales;
+};
+
+struct Mixture {
+  Routing routing;
+  Stack gate, up;  // `up` is empty if the gate's matrices are gated
+  Stack down;
+  Activation activation;
+};
+
 struct Norm {
   const float *weight, *bias;
   float eps;
@@ -63,7 +108,7 @@ struct Norm {
 struct Cache {
   Dtype dtype;
   void* data;
-  int64_t kv_heads, head_size;
+  int64_t kinds, kv_heads, head_size;  // with one kind, there are only keys
 };
 
 struct Rotation {
@@ -76,7 +121,30 @@ struct Attention {
   const int32_t *row_starts, *block_tables, *positions, *visible;
   float scale;
   int64_t window;
-  const float* slopes;
+  const float *slopes, *sinks;
+  float growth;
+  int64_t period;
+  int64_t value_size;
+};
+
+struct HeadNorms {
+  Norm query, key, value;  // one without a weight is skipped
+};
+
+struct DeltaRule {
+  int64_t width;  // of the convolution
+  int64_t key_heads, key_size, heads, value_size, group, first;
+  const float *taps, *rates, *biases;
+
+  int64_t channels() const { return 2 * key_heads * key_size + heads * value_size; }
+  int64_t state_size() const { return (width - 1) * channels() + heads * key_size * value_size; }
+};
+
+// The rows of a step, for a recurrent mixer.
+struct Sequences {
+  int64_t rows;
+  const int32_t *row_starts, *positions, *slots;
+  float* states;
 };
 
 struct Draws {
@@ -97,14 +165,14 @@ struct Rows {
 void Survey(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& matrix);
 void Pack(Pool& pool, const void* weight, Dtype weight_dtype, const Matrix& matrix);
 void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out);
-void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out);
+void Linear(Pool& pool, Gemms gemms);  // of any dtype
 
 // The same for a matrix of Dtype::kQuantised, whose tables begin with its Scheme.
 namespace quantised {
 int64_t PanelBytes(const Matrix& matrix);
 void Pack(Pool& pool, const Planes& planes, const Matrix& matrix);
 void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out);
-void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out);
+void Linear(Pool& pool, Gemms gemms);
 
 // Fills the planes of ftcluster.formats.INT4.
 inline constexpr int kInt4Group = 32, kInt4Block = 256;
@@ -112,18 +180,27 @@ void RoundToInt4(Pool& pool, const void* weight, Dtype weight_dtype, int64_t row
                  const Planes& planes);
 }  // namespace quantised
 
+void LinearByHead(Pool& pool, Rows x, const Stack& stack, float* out);
+void Experts(Pool& pool, Rows x, Rows logits, const Mixture& mixture, const float* residual,
+             float residual_scale, float* out);
+
+// out[i] = x[i] * factors[i * step]
+void ScaleRows(Pool& pool, Rows x, const float* factors, int64_t step, float* out);
+void Concatenate(Pool& pool, Rows left, Rows right, float* out);
 void NormaliseRow(const float* x, int64_t width, const Norm& norm, const float* residual,
                   float* out);
 void Normalise(Pool& pool, Rows x, const Norm& norm, const float* residual, float* out);
 
-void Angles(Pool& pool, const int32_t* positions, int64_t tokens, int64_t streams,
-            const float* frequencies, int64_t pairs, float scale, float* out);
-// A norm without a weight, or a rotation without pairs, is skipped.
+void Angles(Pool& pool, const int32_t* positions, const int32_t* tables, int64_t tokens,
+            int64_t streams, const float* frequencies, int64_t pairs, float scale, float* out);
+// A rotation without pairs is skipped. Without slots, qkv holds only queries.
 void RotateAndStore(Pool& pool, Rows qkv, const Cache& cache, const int32_t* slots,
-                    const Rotation& rotation, const Norm& query_norm, const Norm& key_norm,
-                    float* query);
+                    const Rotation& rotation, const HeadNorms& norms, float* query);
 void Attend(Pool& pool, const float* query, const Cache& cache, const Attention& attention,
             float* out);
+
+void Recur(Pool& pool, Rows qkv, const float* gates, const DeltaRule& rule,
+           const Sequences& sequences, float* out);
 
 void LogSumExp(Pool& pool, Rows logits, float* out);
 void TopK(Pool& pool, Rows scores, int64_t k, int32_t* ids);

@@ -164,12 +164,14 @@ template <class Stored, int kRows, class Ahead, class Input>
 
 }  // namespace
 
-void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out) {
-  if (x.count == 0) return;
-  WithType(matrix.dtype, [&]<class Stored>(Stored) {
-    const auto inputs = Prepare<Stored>(pool, x, matrix);
-    const auto task = [&](int64_t token, int rows, int64_t panel, int panels) {
-      const Outputs outputs{matrix, epilogue, panel, out};
+void Linear(Pool& pool, Gemms gemms) {
+  const Dtype dtype = gemms[0].matrix->dtype;
+  if (dtype == Dtype::kQuantised) return quantised::Linear(pool, gemms);
+  WithType(dtype, [&]<class Stored>(Stored) {
+    const auto all_inputs = Prepare<Stored>(pool, gemms);
+    const auto task = [&](const Gemm& gemm, int64_t token, int rows, int64_t panel, int panels) {
+      const auto inputs = all_inputs.From(gemm.first);
+      const Outputs outputs{*gemm.matrix, gemm.epilogue, panel, gemm.out};
       if (rows > kTileRows) return MultiplyBlock<Stored>(inputs, token, rows, outputs);
       WithConstant<kTileRows>(rows, [&](auto height) {
         WithLoneFetch<Stored, height>([&]<class Ahead>(std::type_identity<Ahead>) {
@@ -177,7 +179,7 @@ void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, 
         });
       });
     };
-    ForEachTask(pool, matrix, x.count, PanelsAbreast(x.count), task);
+    ForEachTask(pool, gemms, PanelsAbreast, task);
   });
 }
 

@@ -1,5 +1,5 @@
-// Splits qkv [tokens, (heads + 2 kv_heads) head_size], normalises each head of Q and K, turns each
-// of its pairs (u, v) into (u cos - v sin, v cos + u sin), and writes K and V to the cache.
+// Splits qkv [tokens, (heads + kinds * kv_heads) head_size] and normalises each head. In Q and K it
+// turns each pair (u, v) into (u cos - v sin, v cos + u sin). It writes K and any V to the cache.
 
 #include <cmath>
 
@@ -56,18 +56,20 @@ void StoreHead(const float* key, const float* value, const Cache& cache, int64_t
   for (int64_t c = 0; c < size; c += kDepth) {
     std::memcpy(keys + c * kBlockTokens, rounded + c, kDepth * sizeof(Stored));
   }
+  if (!value) return;
   Convert(value, size, rounded, padded);
-  Stored* values = pages.Values(block) + pages.ValueIndex(token, 0);
+  Stored* values = pages.Values(block) + pages.ValueIndex(token, 0, size);
   for (int64_t c = 0; c < size; ++c) values[c * kDepth] = rounded[c];
 }
 
 }  // namespace
 
-void Angles(Pool& pool, const int32_t* positions, int64_t tokens, int64_t streams,
-            const float* frequencies, int64_t pairs, float scale, float* out) {
+void Angles(Pool& pool, const int32_t* positions, const int32_t* tables, int64_t tokens,
+            int64_t streams, const float* frequencies, int64_t pairs, float scale, float* out) {
   pool.RunRows(tokens, pairs, [&](int64_t t) {
+    const float* table = frequencies + tables[t] * pairs;
     for (int64_t pair = 0; pair < pairs; ++pair) {
-      const float turn = positions[t * streams + pair / (pairs / streams)] * frequencies[pair];
+      const float turn = positions[t * streams + pair / (pairs / streams)] * table[pair];
       out[2 * t * pairs + pair] = scale * std::cos(turn);
       out[(2 * t + 1) * pairs + pair] = scale * std::sin(turn);
     }
@@ -75,21 +77,26 @@ void Angles(Pool& pool, const int32_t* positions, int64_t tokens, int64_t stream
 }
 
 void RotateAndStore(Pool& pool, Rows qkv, const Cache& cache, const int32_t* slots,
-                    const Rotation& rotation, const Norm& query_norm, const Norm& key_norm,
-                    float* query) {
-  const int64_t size = cache.head_size, heads = qkv.width / size - 2 * cache.kv_heads;
+                    const Rotation& rotation, const HeadNorms& norms, float* query) {
+  const int64_t size = cache.head_size, kv_heads = slots ? cache.kv_heads : 0;
+  const int64_t heads = qkv.width / size - cache.kinds * kv_heads;
   WithFloatType(cache.dtype, [&]<class Stored>(Stored) {
     pool.RunRows(qkv.count, qkv.width, [&](int64_t t) {
       thread_local Scratch<float> scratch;
-      float* key = scratch.Get(size);
-      const float *keys = qkv[t] + heads * size, *values = keys + cache.kv_heads * size;
+      float *const key = scratch.Get(2 * size), *const normed = key + size;
+      const float *keys = qkv[t] + heads * size, *values = keys + kv_heads * size;
       for (int64_t h = 0; h < heads; ++h) {
-        PrepareHead(qkv[t] + h * size, size, query_norm, rotation, t,
+        PrepareHead(qkv[t] + h * size, size, norms.query, rotation, t,
                     query + (t * heads + h) * size);
       }
-      for (int64_t h = 0; h < cache.kv_heads; ++h) {
-        PrepareHead(keys + h * size, size, key_norm, rotation, t, key);
-        StoreHead<Stored>(key, values + h * size, cache, h, slots[t]);
+      for (int64_t h = 0; h < kv_heads; ++h) {
+        PrepareHead(keys + h * size, size, norms.key, rotation, t, key);
+        const float* value = cache.kinds == 2 ? values + h * size : nullptr;
+        if (value && norms.value.weight) {
+          NormaliseRow(value, size, norms.value, nullptr, normed);
+          value = normed;
+        }
+        StoreHead<Stored>(key, value, cache, h, slots[t]);
       }
     });
   });

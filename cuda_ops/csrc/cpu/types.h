@@ -8,12 +8,13 @@ namespace ftops {
 
 enum class Bfloat16 : uint16_t {};
 enum class Half : uint16_t {};
+enum class Exponent : uint8_t {};  // a byte e that stands for 2^(e - 128)
 
 // An int8 weight is an integer from -127 to 127, stored with this added.
 using Int8 = uint8_t;
 inline constexpr int kInt8Zero = 128;
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8, kQuantised };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8, kExponent, kQuantised };
 
 // Calls f with a value of the type that `dtype` names.
 template <class F>
@@ -26,6 +27,11 @@ void WithFloatType(Dtype dtype, F&& f) {
 template <class F>
 void WithType(Dtype dtype, F&& f) {
   dtype == Dtype::kInt8 ? f(Int8{}) : WithFloatType(dtype, f);
+}
+
+template <class F>
+void WithScaleType(Dtype dtype, F&& f) {
+  dtype == Dtype::kExponent ? f(Exponent{}) : WithFloatType(dtype, f);
 }
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

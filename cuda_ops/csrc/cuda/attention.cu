@@ -5,35 +5,33 @@
 namespace ftops::cuda {
 namespace {
 
-// For what the tensor cores cannot take: float32, and heads that are not whole 16-byte pieces or
-// are larger than 256. The grid is (T, heads, splits). For each run of keys, a thread first scores
+// For what the tensor cores cannot take: float32, and heads that are not whole 16-byte pieces.
+// The grid is (T, heads, splits). For each run of keys, a thread first scores
 // one key, and then sums one channel of the values.
 template <class T>
 __global__ void __launch_bounds__(kAttentionThreads, 1) PlainAttentionKernel(Attention<T> a) {
-  const int token = blockIdx.x, head = blockIdx.y, size = a.head_size;
+  const int token = blockIdx.x, head = blockIdx.y, size = a.value_size;
   const int kv_head = head / (a.heads / a.kv_heads);
   const int row = a.FindRow(token, [&](int r) { return a.row_starts[r]; });
   const int64_t index = int64_t{token} * a.heads + head;
   const Keys keys = SplitOf(a.SeenBy(token), kPageTokens);
-  const auto stored = [&](int key, int kind) {
-    return a.cache + PageOffset(a.Block(row, key), kind, kv_head, a.kv_heads, size) +
-           key % kPageTokens * size;
-  };
+  const auto in_page = [&](int key) { return key % kPageTokens * a.head_size; };
 
   float* const weights = Shared<float>() + kReduceBytes / sizeof(float);  // [kAttentionThreads]
   float* const out = weights + kAttentionThreads;                         // [size]
   for (int c = threadIdx.x; c < size; c += kAttentionThreads) out[c] = 0;
-  float highest = -INFINITY, sum = 0;
+  float highest = a.FirstScore(head), sum = a.HasSink();
 
   for (int first = keys.begin; first < keys.end; first += kAttentionThreads) {
     const int key = first + threadIdx.x, count = min(kAttentionThreads, keys.end - first);
     float score = -INFINITY;
     if (key < keys.end) {
-      const T *q = a.query + index * size, *k = stored(key, 0);
+      const T* q = a.query + index * a.head_size;
+      const T* k = a.KeyPage(a.Block(row, key), kv_head) + in_page(key);
       float dot = 0;
 #pragma unroll 16
-      for (int c = 0; c < size; ++c) dot += float(q[c]) * float(k[c]);
-      score = dot * a.scale * kLog2e + a.Slope(head) * (key - a.positions[token]);
+      for (int c = 0; c < a.head_size; ++c) dot += float(q[c]) * float(k[c]);
+      score = dot * a.Scale(token) + a.Slope(head) * (key - a.positions[token]);
     }
     // The barriers in these two reductions also fence the write to `weights` between them.
     const float top = fmaxf(highest, BlockReduce(score, Max(), -INFINITY));
@@ -45,7 +43,10 @@ __global__ void __launch_bounds__(kAttentionThreads, 1) PlainAttentionKernel(Att
     for (int c = threadIdx.x; c < size; c += kAttentionThreads) {
       float total = out[c] * decay;
 #pragma unroll 8
-      for (int i = 0; i < count; ++i) total += weights[i] * float(stored(first + i, 1)[c]);
+      for (int i = 0; i < count; ++i) {
+        const T* page = a.ValuePage(a.Block(row, first + i), kv_head);
+        total += weights[i] * float(page[in_page(first + i) + c]);
+      }
       out[c] = total;
     }
   }
@@ -82,11 +83,12 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
   if (c < size) out[index * size + c] = T(total);
 }
 
-template <class T, int kSize>
+template <class T, int kSize, bool kWide = false>
 void LaunchFlash(const Attention<T>& a, int tokens, int splits) {
-  const dim3 grid(tokens * (a.heads / a.kv_heads) / kTile + a.rows, a.kv_heads, splits);
+  const int tiles = tokens * (a.heads / a.kv_heads) / kTile + a.rows;
+  const dim3 grid(tiles, a.kv_heads * CeilDiv(a.value_size, kSize), splits);
   // For a size of 256 this is 99 KiB, which is exactly what the smallest cards allow.
-  Launch(FlashAttentionKernel<T, kSize>, grid, kAttentionThreads,
+  Launch(FlashAttentionKernel<T, kSize, kWide>, grid, kAttentionThreads,
          3 * kTile * kPitch<kSize> * sizeof(T), a);
 }
 
@@ -94,9 +96,12 @@ template <class T>
 void LaunchSplits(const Attention<T>& a, int tokens, int splits) {
   const int size = a.head_size;
   if constexpr (sizeof(T) == 2) {
-    if (size % 8 == 0 && size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
-    if (size % 8 == 0 && size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
-    if (size % 8 == 0 && size <= 256) return LaunchFlash<T, 256>(a, tokens, splits);
+    if (size % 8 == 0 && a.value_size % 8 == 0) {
+      if (size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
+      if (size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
+      if (size <= 256) return LaunchFlash<T, 256>(a, tokens, splits);
+      return LaunchFlash<T, 128, true>(a, tokens, splits);
+    }
   }
   Launch(PlainAttentionKernel<T>, dim3(tokens, a.heads, splits), kAttentionThreads,
          kReduceBytes + (kAttentionThreads + size) * sizeof(float), a);
@@ -105,9 +110,9 @@ void LaunchSplits(const Attention<T>& a, int tokens, int splits) {
 }  // namespace
 
 void Attend(Array out, Array partials, Array log_sums, Array query, Array cache, Array row_starts,
-            Array block_tables, Array positions, Array visible, Array slopes, float scale,
-            int window) {
-  const int tokens = query.shape[0], heads = query.shape[1], size = query.shape[2];
+            Array block_tables, Array positions, Array visible, float scale, int window,
+            Array slopes, Array sinks, float growth, int period) {
+  const int tokens = query.shape[0], heads = query.shape[1], size = out.shape[1] / heads;
   const int splits = log_sums.data ? log_sums.shape[1] : 1;
   Require(splits <= kWarp, "attention has at most 32 splits");
   DispatchFloat(cache.type, [&](auto element) {
@@ -122,13 +127,18 @@ void Attend(Array out, Array partials, Array log_sums, Array query, Array cache,
                          Data<int>(positions),
                          Data<int>(visible),
                          Data<float>(slopes),
+                         Data<float>(sinks),
                          block_tables.shape[0],
                          block_tables.shape[1],
                          heads,
+                         cache.shape[1],
                          cache.shape[2],
+                         query.shape[2],
                          size,
                          window,
-                         scale};
+                         period,
+                         scale,
+                         growth};
     LaunchSplits(a, tokens, splits);
     if (a.partials) {
       const int threads = ThreadsFor(std::min(size, kAttentionThreads));

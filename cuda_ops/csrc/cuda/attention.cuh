@@ -1,9 +1,9 @@
 // softmax(scale * q·k + slope * (key position - own position)) v, over the paged cache.
 //
-// Queries and results are [T, heads, head_size]. A grid's z axis splits each context, so that a
-// few long rows still fill the card. A split leaves its own softmax's result in `partials`
-// [T * heads, splits, head_size], and the logarithm of its denominator in `log_sums`. Scores are
-// kept in base 2, which the hardware exponentiates in one instruction.
+// Queries are [T, heads, head_size], and results [T, heads, value_size]. A grid's z axis splits
+// each context, so that a few long rows still fill the card. A split leaves its own softmax's
+// result in `partials` [T * heads, splits, value_size], and the logarithm of its denominator in
+// `log_sums`. Scores are kept in base 2, which the hardware exponentiates in one instruction.
 //
 // Lengths are read on the device, so one captured launch serves any step with as many tokens.
 
@@ -28,9 +28,28 @@ struct Attention {
   float *partials, *log_sums;  // null if there is one split
   const T *query, *cache;
   const int *row_starts, *block_tables, *positions, *visible;
-  const float* slopes;
-  int rows, table_width, heads, kv_heads, head_size, window;
-  float scale;
+  const float *slopes, *sinks;
+  int rows, table_width, heads, kinds, kv_heads, head_size, value_size, window, period;
+  float scale, growth;
+
+  __device__ float Scale(int token) const {
+    return scale * kLog2e * (growth ? 1 + growth * log1pf(positions[token] / period) : 1.0f);
+  }
+
+  // The first split counts a head's sink, as if it were a key that came before the others.
+  __device__ bool HasSink() const { return sinks && blockIdx.z == 0; }
+  __device__ float FirstScore(int head) const {
+    return HasSink() ? sinks[head] * kLog2e : -INFINITY;
+  }
+
+  // Of a block's first token. In a cache of one kind, the values are the keys' last channels.
+  __device__ const T* KeyPage(int block, int kv_head) const {
+    return cache + PageOffset(block, 0, kv_head, kinds, kv_heads, head_size);
+  }
+  __device__ const T* ValuePage(int block, int kv_head) const {
+    return cache + PageOffset(block, kinds - 1, kv_head, kinds, kv_heads, head_size) + head_size -
+           value_size;
+  }
 
   __device__ Keys SeenBy(int token) const {
     return {window ? max(positions[token] - window + 1, 0) : 0, visible[token]};
@@ -57,9 +76,9 @@ struct Attention {
   template <int kCount>
   __device__ void StoreResult(int64_t index, int channel, const float (&values)[kCount]) const {
     if (partials) {
-      Store(partials + (index * gridDim.z + blockIdx.z) * head_size + channel, values);
+      Store(partials + (index * gridDim.z + blockIdx.z) * value_size + channel, values);
     } else {
-      Store(out + index * head_size + channel, values);
+      Store(out + index * value_size + channel, values);
     }
   }
 

@@ -28,11 +28,6 @@ Type TypeOf(DLDataType dtype) {
   return Type::kInt32;
 }
 
-template <class T>
-T Unwrap(T scalar, DLDevice) {
-  return scalar;
-}
-
 Array Unwrap(const MaybeTensor& argument, DLDevice device) {
   if (!argument.has_value()) return {};
   const TensorView tensor = argument.value();
@@ -48,30 +43,47 @@ Array Unwrap(const MaybeTensor& argument, DLDevice device) {
   return array;
 }
 
-Planes Unwrap(const Tuple& fields, DLDevice device) {
-  const auto array = [&](int i) {
-    if (fields[i] == nullptr) return Array();
-    const auto tensor = fields[i].cast<tvm::ffi::Tensor>();
-    return Unwrap(MaybeTensor(TensorView(tensor)), device);
-  };
-  const auto number = [&](int i) { return fields[i].cast<int>(); };
-  return {array(0),
-          array(1),
-          array(2),
-          array(3),
-          array(4),
-          array(5),
-          number(6),
-          number(7),
-          number(8),
-          fields[9].cast<bool>(),
-          fields[10].cast<bool>()};
-}
+// The fields of a tuple, in turn.
+class Fields {
+ public:
+  Fields(const Tuple& tuple, DLDevice device) : tuple_(tuple), device_(device) {}
+
+  template <class T>
+  operator T() {
+    const tvm::ffi::Any field = tuple_[next_++];
+    if constexpr (std::is_same_v<T, Array>) {
+      if (field == nullptr) return Array();
+      const auto tensor = field.cast<tvm::ffi::Tensor>();
+      return Unwrap(MaybeTensor(TensorView(tensor)), device_);
+    } else {
+      return field.cast<T>();
+    }
+  }
+
+ private:
+  const Tuple& tuple_;
+  const DLDevice device_;
+  int next_ = 0;
+};
 
 // What Python passes for a kernel's parameter.
 template <class T>
 using Wrapped = std::conditional_t<std::is_same_v<T, Array>, MaybeTensor,
-                                   std::conditional_t<std::is_same_v<T, Planes>, Tuple, T>>;
+                                   std::conditional_t<std::is_class_v<T>, Tuple, T>>;
+
+template <class T>
+T Argument(const Wrapped<T>& argument, DLDevice device) {
+  if constexpr (std::is_same_v<T, Array>) {
+    return Unwrap(argument, device);
+  } else if constexpr (std::is_class_v<T>) {
+    Fields f(argument, device);
+    if constexpr (std::is_same_v<T, Planes>) return {f, f, f, f, f, f, f, f, f, f, f};
+    if constexpr (std::is_same_v<T, Finish>) return {f, f, f, f, f, f, f};
+    if constexpr (std::is_same_v<T, Tiles>) return {f, f, f, f};
+  } else {
+    return argument;
+  }
+}
 
 template <auto kFunction>
 struct Binding;
@@ -86,7 +98,7 @@ struct Binding<kFunction> {
     Check(cudaSetDevice(device.device_id));
     current_stream =
         static_cast<cudaStream_t>(TVMFFIEnvGetStream(device.device_type, device.device_id));
-    kFunction(Unwrap(MaybeTensor(out), device), Unwrap(args, device)...);
+    kFunction(Unwrap(MaybeTensor(out), device), Argument<Args>(args, device)...);
   }
 };
 
@@ -99,6 +111,11 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(finish_linear, Binding<FinishLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(dequantize, Binding<Dequantize>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantised_linear, Binding<QuantisedLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand, Binding<Expand>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(route, Binding<Route>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(sort_pairs, Binding<SortPairs>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(combine, Binding<Combine>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(convolve, Binding<Convolve>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(delta_rule, Binding<DeltaRule>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(angles, Binding<Angles>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(rotate_and_store, Binding<RotateAndStore>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attend, Binding<Attend>::Call)

@@ -48,7 +48,9 @@ struct Quantised {
   __device__ float Scale(const void* plane, int64_t at) const {
     if (scale_type == Type::kFloat32) return static_cast<const float*>(plane)[at];
     if (scale_type == Type::kFloat16) return float(static_cast<const Half*>(plane)[at]);
-    return float(static_cast<const BFloat16*>(plane)[at]);
+    if (scale_type == Type::kBFloat16) return float(static_cast<const BFloat16*>(plane)[at]);
+    const uint32_t e = static_cast<const uint8_t*>(plane)[at];  // for 2^(e - 128)
+    return __uint_as_float(e < 2 ? (e + 1) << 21 : (e - 1) << 23);
   }
 };
 

@@ -120,10 +120,10 @@ __device__ __forceinline__ T BlockReduce(T value, Combine combine, T identity = 
 }
 
 // Where one head's keys or values (kind 0 or 1) start for one block of a KV cache, which is
-// [blocks, 2, kv_heads, kPageTokens, head_size].
-__device__ __forceinline__ int64_t PageOffset(int block, int kind, int head, int kv_heads,
-                                              int head_size) {
-  return ((int64_t{block} * 2 + kind) * kv_heads + head) * (kPageTokens * head_size);
+// [blocks, kinds, kv_heads, kPageTokens, head_size].
+__device__ __forceinline__ int64_t PageOffset(int block, int kind, int head, int kinds,
+                                              int kv_heads, int head_size) {
+  return ((int64_t{block} * kinds + kind) * kv_heads + head) * (kPageTokens * head_size);
 }
 
 }  // namespace ftops::cuda

@@ -2,50 +2,15 @@
 //
 // A block takes kRows weight rows and kTiles tiles of 8 tokens, and its warps divide the inputs.
 // Lane 4g + t multiplies rows g, g + 8, g + 16 and g + 24 with token g of each tile.
+//
+// With a stack of experts, a block looks its tokens and its matrix up in a list that was made on
+// the device. So one captured launch serves any routing.
 
 #pragma once
 
-#include "common.cuh"
+#include "epilogue.cuh"
 
 namespace ftops::cuda {
-
-enum Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };  // in the order of ftops/cuda.py
-
-// Turns sums into results.
-struct Epilogue {
-  const float* offsets;  // [T]: x times the means that were taken out of int8 weights
-  const float* bias;
-  const float* residual;
-  float residual_scale;
-  int activation;
-  bool gated;
-  int outputs;
-
-  __device__ float Activate(float v) const {
-    switch (activation) {
-      case kGelu:
-        return 0.5f * v * (1 + erff(0.70710678f * v));
-      case kGeluTanh:
-        return 0.5f * v * (1 + tanhf(0.79788456f * (v + 0.044715f * v * v * v)));
-      case kRelu:
-        return fmaxf(v, 0.0f);
-      case kSilu:
-        return v / (1 + expf(-v));
-      default:
-        return v;
-    }
-  }
-
-  __device__ float operator()(float sum, float up, int64_t token, int output) const {
-    if (offsets) {
-      sum += offsets[token];
-      up += offsets[token];
-    }
-    float y = Activate(bias ? sum + bias[output] : sum);
-    if (gated) y *= bias ? up + bias[outputs + output] : up;
-    return residual ? y + residual_scale * residual[token * outputs + output] : y;
-  }
-};
 
 constexpr int kWarps = 8;
 constexpr int kRows = 32;
@@ -57,49 +22,83 @@ struct Results {
   bool is_float;
   int tokens;
   Epilogue epilogue;
+  // For a stack: see Tiles. Result r is made from row r / uses of x.
+  const int *tiles, *pairs;
+  int tile_count, matrix_rows, uses;
 
   __host__ __device__ int block_outputs() const { return epilogue.gated ? kRows / 2 : kRows; }
 };
 
 template <class T>
-Results ResultsFor(Array out, Epilogue epilogue) {
+Results ResultsFor(Array out, Array x, const Finish& finish, const Tiles& tiles) {
   const bool is_float = out.type == Type::kFloat32;
-  return {is_float ? out.data : static_cast<void*>(Data<T>(out)), is_float, out.shape[0], epilogue};
+  return {is_float ? out.data : static_cast<void*>(Data<T>(out)),
+          is_float,
+          out.shape[0],
+          Epilogue(finish, out.shape[1]),
+          Data<int>(tiles.tiles),
+          Data<int>(tiles.pairs),
+          tiles.tiles.shape[0],
+          tiles.rows,
+          out.shape[0] / x.shape[0]};
+}
+
+// The most tokens that meet one matrix in a block's share.
+inline int TokensAtOnce(Array x, const Tiles& tiles) {
+  return tiles.tiles.data ? tiles.size : x.shape[0];
 }
 
 // Blocks that share weights are neighbours in the grid, so all but one find them in L2.
-template <int kTiles>
-dim3 FewRowsGrid(const Results& results) {
-  return dim3(CeilDiv(results.tokens, 8 * kTiles),
+inline dim3 FewRowsGrid(const Results& results, int block_tokens) {
+  return dim3(results.tiles ? results.tile_count : CeilDiv(results.tokens, block_tokens),
               CeilDiv(results.epilogue.outputs, results.block_outputs()));
 }
 
 template <int kTiles>
 constexpr size_t kShareBytes = kWarps * 8 * kTiles * kSumPitch * sizeof(float);
 
-// Rows and tokens past the end repeat the last one, and their sums are never stored.
+// A block's work. Rows and tokens past the end repeat the last one, and are never stored.
+struct Work {
+  __device__ __forceinline__ Work(const Results& all, int block_tokens) : results(all) {
+    if (results.tiles) {
+      const int* tile = results.tiles + 3 * blockIdx.x;
+      matrix = tile[0], first = tile[1], tokens = tile[2];
+    } else {
+      matrix = 0, first = blockIdx.x * block_tokens;
+      tokens = min(block_tokens, results.tokens - first);
+    }
+  }
 
-__device__ __forceinline__ int WeightRow(const Results& results, int i) {
-  const int outputs = results.epilogue.outputs, width = results.block_outputs();
-  return min(int(blockIdx.y) * width + i % width, outputs - 1) + i / width * outputs;
-}
+  __device__ __forceinline__ int WeightRow(int i) const {
+    const int outputs = results.epilogue.outputs, width = results.block_outputs();
+    const int output = min(int(blockIdx.y) * width + i % width, outputs - 1);
+    return matrix * results.matrix_rows + i / width * outputs + output;
+  }
 
-template <int kTiles>
-__device__ __forceinline__ int64_t TokenOf(const Results& results, int tile) {
-  const int g = threadIdx.x % kWarp / 4;
-  return min(int(blockIdx.x) * 8 * kTiles + 8 * tile + g, results.tokens - 1);
-}
+  __device__ __forceinline__ int64_t ResultRow(int token) const {
+    const int place = first + min(token, tokens - 1);
+    return results.pairs ? results.pairs[place] : place;
+  }
+
+  __device__ __forceinline__ int64_t InputRow(int token) const {
+    return int(ResultRow(token)) / results.uses;
+  }
+
+  const Results& results;
+  int matrix, first, tokens;
+};
 
 // Adds up the warps' sums in the first kShareBytes of shared memory, and stores the results.
 // `scales` has one for each weight row, or is null.
 template <class T, int kTiles>
 __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], const float* scales,
-                                            const Results& results) {
+                                            const Work& work) {
   constexpr int kTokens = 8 * kTiles;
+  const Results& results = work.results;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const Epilogue& epilogue = results.epilogue;
   const int outputs = epilogue.outputs, width = results.block_outputs();
-  const int first_token = blockIdx.x * kTokens, first_output = blockIdx.y * width;
+  const int first_output = blockIdx.y * width;
 
   float* shares = Shared<float>();  // [kWarps, kTokens, kSumPitch]
 #pragma unroll
@@ -117,15 +116,16 @@ __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], c
 
   const int row = threadIdx.x % kWarp, output = first_output + row;
   if (row >= width || output >= outputs) return;
-  for (int token = warp; token < min(kTokens, results.tokens - first_token); token += kWarps) {
+  for (int token = warp; token < work.tokens; token += kWarps) {
     const auto total = [&](int i) {
       float sum = 0;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) sum += shares[(w * kTokens + token) * kSumPitch + i];
-      return scales ? sum * scales[WeightRow(results, i)] : sum;
+      return scales ? sum * scales[work.WeightRow(i)] : sum;
     };
-    const int64_t at = first_token + token;
-    const float y = epilogue(total(row), epilogue.gated ? total(width + row) : 0.0f, at, output);
+    const int64_t at = work.ResultRow(token);
+    const float y =
+        epilogue(total(row), epilogue.gated ? total(width + row) : 0.0f, at, output, work.matrix);
     if (results.is_float) {
       static_cast<float*>(results.out)[at * outputs + output] = y;
     } else {

@@ -4,6 +4,9 @@
 // fastest. A block takes 64 of them, 16 for each warp, so a decoding row's whole group reads its
 // keys and values once. Those pass through shared memory 64 at a time, under a running softmax
 // whose scores never leave the registers. While K is multiplied V is loading, and the reverse.
+//
+// Heads wider than 256, such as latents, fit neither shared memory nor the registers. For those,
+// Q and K pass through in slices, and each slice of the values has a block of its own.
 
 #pragma once
 
@@ -18,16 +21,18 @@ constexpr int kTile = 64;  // queries, and keys
 template <int kSize>
 constexpr int kPitch = kSize + 8;
 
-// Starts to load this warp's 16 rows of a tile. source(r) is row r's address, or null for zeros.
+// Starts to load this warp's 16 rows of a tile. source(r) is row r's address, or null for zeros,
+// and `channels` are there from that address on.
 template <int kSize, class T, class Source>
-__device__ __forceinline__ void StartRows(T* tile, const Attention<T>& a, Source source) {
+__device__ __forceinline__ void StartRows(T* tile, const Attention<T>& a, int channels,
+                                          Source source) {
   constexpr int kPieces = kSize / 8;
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, channel = lane % kPieces * 8;
 #pragma unroll
   for (int i = 0; i < 16; i += kWarp / kPieces) {
     const int r = i + lane / kPieces;
     const T* row = source(r);
-    const bool present = row && channel < a.head_size;
+    const bool present = row && channel < channels;
     StartCopy(tile + (16 * warp + r) * kPitch<kSize> + channel, present ? row + channel : a.cache,
               present);
   }
@@ -80,14 +85,13 @@ __device__ __forceinline__ void MultiplyValues(float (&out)[kSize / 8][4],
 struct Query {
   Keys seen;
   int position;
-  float slope;
-  float highest = -INFINITY;
-  float sum = 0;  // over this lane's keys only
+  float scale, slope, highest;
+  float sum;  // over this lane's keys only
 
   // Turns a tile's scores into weights, and rescales what has been summed so far to match.
   template <int kColumns>
   __device__ __forceinline__ void Weigh(float (&scores)[kTile / 8][4], float (&out)[kColumns][4],
-                                        int half, int first_key, float scale) {
+                                        int half, int first_key) {
     const int own = first_key + threadIdx.x % 4 * 2;
     const Keys offsets{seen.begin - own, seen.end - own};
     const float distance = own - position;
@@ -114,12 +118,13 @@ struct Query {
   }
 };
 
-// The grid is (T * group / kTile + rows, kv_heads, splits). Row r's tiles start at number
+// The grid is (T * group / kTile + rows, kv_heads * slices, splits). Row r's tiles start at number
 // row_starts[r] * group / kTile + r, which leaves every row enough of them.
-template <class T, int kSize>
+template <class T, int kSize, bool kWide>
 __global__ void __launch_bounds__(kAttentionThreads) FlashAttentionKernel(Attention<T> a) {
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int group = a.heads / a.kv_heads, kv_head = blockIdx.y;
+  const int group = a.heads / a.kv_heads, kv_head = kWide ? blockIdx.y % a.kv_heads : blockIdx.y;
+  const int slice = kWide ? blockIdx.y / a.kv_heads * kSize : 0;  // its first channel of the values
   const int tile =
       gridDim.x - 1 - blockIdx.x;  // a prompt's end has the most keys, so it goes first
   const auto first_tile = [&](int row) { return a.row_starts[row] * group / kTile + row; };
@@ -135,7 +140,7 @@ __global__ void __launch_bounds__(kAttentionThreads) FlashAttentionKernel(Attent
       SplitOf({a.SeenBy(first / group).begin, a.SeenBy((end - 1) / group).end}, kTile);
   if (keys.begin >= keys.end) {
     const int query = first + threadIdx.x;
-    if (query < end) a.StoreLogSum(index_of(query), -INFINITY, 0);
+    if (query < end && slice == 0) a.StoreLogSum(index_of(query), -INFINITY, 0);
     return;
   }
 
@@ -150,48 +155,71 @@ __global__ void __launch_bounds__(kAttentionThreads) FlashAttentionKernel(Attent
     const int key = first_key + kPageTokens * warp;
     return key < keys.end ? a.Block(row, key) : 0;
   };
-  const auto start_page = [&](T* into, int kind, int block, int first_key) {
-    const T* page = a.cache + PageOffset(block, kind, kv_head, a.kv_heads, a.head_size);
+  const auto start_page = [&](T* into, const T* page, int channels, int first_key) {
     const int key = first_key + kPageTokens * warp;
     if (first_key < keys.end) {
-      StartRows<kSize>(into, a,
+      StartRows<kSize>(into, a, channels,
                        [&](int r) { return keys.Has(key + r) ? page + r * a.head_size : nullptr; });
     }
     CommitCopies();
   };
+  const auto start_keys = [&](int block, int first_key, int from) {
+    start_page(key_tile, a.KeyPage(block, kv_head) + from, a.head_size - from, first_key);
+  };
+  const auto start_values = [&](int block, int first_key) {
+    start_page(value_tile, a.ValuePage(block, kv_head) + slice, a.value_size - slice, first_key);
+  };
+  const auto start_queries = [&](int from) {
+    StartRows<kSize>(query_tile, a, a.head_size - from, [&](int r) {
+      return warp_first + r < end ? a.query + index_of(warp_first + r) * a.head_size + from
+                                  : nullptr;
+    });
+  };
 
   int first_key = keys.begin / kTile * kTile, block = block_at(first_key);
-  StartRows<kSize>(query_tile, a, [&](int r) {
-    return warp_first + r < end ? a.query + index_of(warp_first + r) * a.head_size : nullptr;
-  });
-  start_page(key_tile, 0, block, first_key);
-  start_page(value_tile, 1, block, first_key);
+  start_queries(0);
+  start_keys(block, first_key, 0);
+  start_values(block, first_key);
 
   Query queries[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int query = min(warp_first + 8 * half + lane / 4, end - 1), token = query / group;
-    queries[half] = {a.SeenBy(token), a.positions[token], a.Slope(kv_head * group + query % group)};
+    const int query = min(warp_first + 8 * half + lane / 4, end - 1);
+    const int token = query / group, head = kv_head * group + query % group;
+    queries[half] = {a.SeenBy(token), a.positions[token], a.Scale(token),
+                     a.Slope(head),   a.FirstScore(head), float(a.HasSink() && lane % 4 == 0)};
   }
 
   float out[kSize / 8][4] = {};
   for (; first_key < keys.end; first_key += kTile) {
     float scores[kTile / 8][4] = {};
-    block = block_at(first_key + kTile);
+    const int next_block = block_at(first_key + kTile);
     AwaitCopies<1>();
     __syncthreads();  // the keys are in
     if (computes) MultiplyKeys<kSize>(scores, query_tile, key_tile);
     __syncthreads();  // the keys are used up
-    start_page(key_tile, 0, block, first_key + kTile);
+    if constexpr (kWide) {
+      for (int from = kSize; from < a.head_size; from += kSize) {
+        start_queries(from);
+        start_keys(block, first_key, from);
+        AwaitCopies<0>();
+        __syncthreads();  // the slice is in
+        if (computes) MultiplyKeys<kSize>(scores, query_tile, key_tile);
+        __syncthreads();  // the slice is used up
+      }
+      if (first_key + kTile < keys.end) start_queries(0);
+    }
+    block = next_block;
+    start_keys(block, first_key + kTile, 0);
     if (computes) {
-      queries[0].Weigh(scores, out, 0, first_key, a.scale * kLog2e);
-      queries[1].Weigh(scores, out, 1, first_key, a.scale * kLog2e);
+      queries[0].Weigh(scores, out, 0, first_key);
+      queries[1].Weigh(scores, out, 1, first_key);
     }
     AwaitCopies<1>();
     __syncthreads();  // the values are in
     if (computes) MultiplyValues<kSize>(out, scores, value_tile);
     __syncthreads();  // the values are used up
-    start_page(value_tile, 1, block, first_key + kTile);
+    start_values(block, first_key + kTile);
   }
 
 #pragma unroll
@@ -200,11 +228,11 @@ __global__ void __launch_bounds__(kAttentionThreads) FlashAttentionKernel(Attent
     const int query = warp_first + 8 * half + lane / 4;
     if (query >= end) continue;
     const int64_t index = index_of(query);
-    if (lane % 4 == 0) a.StoreLogSum(index, queries[half].highest, sum);
+    if (lane % 4 == 0 && slice == 0) a.StoreLogSum(index, queries[half].highest, sum);
 #pragma unroll
     for (int n = 0; n < kSize / 8; ++n) {
       const float pair[2] = {out[n][2 * half] * scale, out[n][2 * half + 1] * scale};
-      if (8 * n < a.head_size) a.StoreResult(index, 8 * n + lane % 4 * 2, pair);
+      if (slice + 8 * n < a.value_size) a.StoreResult(index, slice + 8 * n + lane % 4 * 2, pair);
     }
   }
 }

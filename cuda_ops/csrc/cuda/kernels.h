@@ -28,6 +28,22 @@ struct Planes {
   bool is_float, nibbles;
 };
 
+// ftops.cuda_matrix.Epilogue: what turns a product's sums into results.
+struct Finish {
+  Array offsets, bias, times, residual;
+  float residual_scale;
+  int activation;
+  bool gated;
+};
+
+// ftops.cuda_experts.Tiles: which rows meet which matrix of a stack. It has no data otherwise.
+struct Tiles {
+  Array tiles;  // [count, 3]: a matrix, its first place in `pairs`, and how many places
+  Array pairs;  // rows of the result, sorted by matrix
+  int size;     // the most places in a tile
+  int rows;     // of each matrix, with its padding
+};
+
 inline thread_local cudaStream_t current_stream = nullptr;
 
 inline void Check(cudaError_t status) {
@@ -45,26 +61,37 @@ void Embed(Array out, Array table, Array scales, Array ids);
 void Norm(Array out, Array x, Array weight, Array bias, Array residual, float eps, bool rms);
 
 // linear.cu
-void Linear(Array out, Array x, Array weights, Array scales, Array offsets, Array bias,
-            Array residual, float residual_scale, int activation, bool gated);
-void FinishLinear(Array out, Array sums, Array offsets, Array bias, Array residual,
-                  float residual_scale, int activation, bool gated);
+void Linear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles);
+void FinishLinear(Array out, Array sums, Finish finish);
 void Dequantize(Array out, Array weights, Array scales);
 
 // quantised.cu
-void QuantisedLinear(Array out, Array x, Array bias, Array residual, float residual_scale,
-                     int activation, bool gated, Planes planes);
+void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles);
 void Expand(Array out, Array ids, Planes planes);
 
+// experts.cu
+void Route(Array experts, Array weights, Array logits, int active, bool sigmoid, bool renormalise,
+           int groups, int kept_groups, Array bias, Array scales);
+void SortPairs(Array pairs, Array tiles, Array experts, int count, int tile_size);
+void Combine(Array out, Array results, Array weights, Array residual, float residual_scale);
+
 // rotary.cu
-void Angles(Array out, Array positions, Array frequencies, float scale);
+void Angles(Array out, Array positions, Array tables, Array frequencies, float scale);
 void RotateAndStore(Array query, Array qkv, Array cache, Array slots, Array angles, int stride,
-                    Array query_norm, float query_eps, Array key_norm, float key_eps);
+                    Array query_norm, float query_eps, Array key_norm, float key_eps,
+                    Array value_norm, float value_eps);
 
 // attention.cu
 void Attend(Array out, Array partials, Array log_sums, Array query, Array cache, Array row_starts,
-            Array block_tables, Array positions, Array visible, Array slopes, float scale,
-            int window);
+            Array block_tables, Array positions, Array visible, float scale, int window,
+            Array slopes, Array sinks, float growth, int period);
+
+// delta_rule.cu
+void Convolve(Array out, Array qkv, Array states, Array row_starts, Array positions, Array slots,
+              Array taps);
+void DeltaRule(Array out, Array mixed, Array gates, Array states, Array row_starts, Array positions,
+               Array slots, Array rates, Array biases, int key_heads, int key_size, int group,
+               int first);
 
 // sampling.cu
 void LogSumExp(Array out, Array logits);

@@ -41,13 +41,16 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
   constexpr int kRound = kWarps * 4 * kPiece;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
 
+  const Work work(results, 8 * kTiles);
+  if (work.tokens == 0) return;
+
   const W* weight_rows[4];
   const T* x_rows[kTiles];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    weight_rows[i] = weights + int64_t{WeightRow(results, 8 * i + g)} * inputs;
+    weight_rows[i] = weights + int64_t{work.WeightRow(8 * i + g)} * inputs;
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) x_rows[i] = x + TokenOf<kTiles>(results, i) * inputs;
+  for (int i = 0; i < kTiles; ++i) x_rows[i] = x + work.InputRow(8 * i + g) * inputs;
 
   uint4 ws[kDepth][4], xs[kDepth][kTiles][kXPieces];
   const auto load = [&](int slot, int round) {
@@ -90,17 +93,39 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
 #pragma unroll
     for (int slot = 0; slot < kDepth; ++slot) load(slot, round + kDepth + slot);
   }
-  FinishBlock<T>(sums, scales, results);
+  FinishBlock<T>(sums, scales, work);
 }
 
 template <class T, class W, int kTiles, int kDepth>
-void LaunchFewRows(Array out, Array x, Array weights, Array scales, Epilogue epilogue) {
-  const int inputs = x.shape[1];
-  Require(inputs == weights.shape[1] && inputs % 16 == 0, "x must be padded as the weights are");
-  const Results results = ResultsFor<T>(out, epilogue);
-  Launch(FewRowsKernel<T, W, kTiles, kDepth>, FewRowsGrid<kTiles>(results), kWarps * kWarp,
+void LaunchFewRows(const Results& results, Array x, Array weights, Array scales) {
+  Launch(FewRowsKernel<T, W, kTiles, kDepth>, FewRowsGrid(results, 8 * kTiles), kWarps * kWarp,
          kShareBytes<kTiles>, results, Data<T>(x, 16), Data<W>(weights, 16), Data<float>(scales),
-         inputs);
+         x.shape[1]);
+}
+
+// For a stack in float32, which the tensor cores cannot take. A warp makes one result at a time.
+__global__ void __launch_bounds__(kWarps* kWarp)
+    FloatStackKernel(Results results, const float* x, const float* weights, int inputs) {
+  const Work work(results, 0);
+  const Epilogue& epilogue = results.epilogue;
+  const int lane = threadIdx.x % kWarp, width = results.block_outputs();
+  for (int i = threadIdx.x / kWarp; i < width * work.tokens; i += kWarps) {
+    const int token = i / width, output = blockIdx.y * width + i % width;
+    if (output >= epilogue.outputs) continue;
+    const auto dot = [&](int row) {
+      const float *a = x + work.InputRow(token) * inputs,
+                  *b = weights + int64_t{work.WeightRow(row)} * inputs;
+      float sum = 0;
+      for (int k = lane; k < inputs; k += kWarp) sum += a[k] * b[k];
+      return WarpReduce(sum, Sum());
+    };
+    const float sum = dot(i % width), up = epilogue.gated ? dot(width + i % width) : 0.0f;
+    const int64_t at = work.ResultRow(token);
+    if (lane == 0) {
+      static_cast<float*>(results.out)[at * epilogue.outputs + output] =
+          epilogue(sum, up, at, output, work.matrix);
+    }
+  }
 }
 
 constexpr int kElementwiseThreads = 256;
@@ -138,27 +163,28 @@ __global__ void DequantizeKernel(T* out, const int8_t* weights, const float* sca
 
 }  // namespace
 
-void Linear(Array out, Array x, Array weights, Array scales, Array offsets, Array bias,
-            Array residual, float residual_scale, int activation, bool gated) {
-  const Epilogue epilogue{Data<float>(offsets), Data<float>(bias), Data<float>(residual),
-                          residual_scale,       activation,        gated,
-                          out.shape[1]};
-  const bool one_tile = x.shape[0] <= 8;
+void Linear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles) {
+  const int inputs = x.shape[1], tokens = TokensAtOnce(x, tiles);
+  Require(inputs == weights.shape[1] && inputs % 16 == 0, "x must be padded as the weights are");
+  if (x.type == Type::kFloat32 && tiles.tiles.data) {
+    const Results results = ResultsFor<float>(out, x, finish, tiles);
+    return Launch(FloatStackKernel, FewRowsGrid(results, 0), kWarps * kWarp, 0, results,
+                  Data<float>(x), Data<float>(weights), inputs);
+  }
   Dispatch<Half, BFloat16>(x.type, [&](auto element) {
     using T = decltype(element);
-    auto launch = one_tile ? LaunchFewRows<T, T, 1, 4> : LaunchFewRows<T, T, 2, 3>;
+    auto launch = tokens <= 8    ? LaunchFewRows<T, T, 1, 4>
+                  : tokens <= 16 ? LaunchFewRows<T, T, 2, 3>
+                                 : LaunchFewRows<T, T, 4, 3>;
     if (weights.type == Type::kInt8) {
-      launch = one_tile ? LaunchFewRows<T, int8_t, 1, 3> : LaunchFewRows<T, int8_t, 4, 3>;
+      launch = tokens <= 8 ? LaunchFewRows<T, int8_t, 1, 3> : LaunchFewRows<T, int8_t, 4, 3>;
     }
-    launch(out, x, weights, scales, epilogue);
+    launch(ResultsFor<T>(out, x, finish, tiles), x, weights, scales);
   });
 }
 
-void FinishLinear(Array out, Array sums, Array offsets, Array bias, Array residual,
-                  float residual_scale, int activation, bool gated) {
-  const Epilogue epilogue{Data<float>(offsets), Data<float>(bias), Data<float>(residual),
-                          residual_scale,       activation,        gated,
-                          out.shape[1]};
+void FinishLinear(Array out, Array sums, Finish finish) {
+  const Epilogue epilogue(finish, out.shape[1]);
   DispatchFloat(out.type, [&](auto element) {
     using T = decltype(element);
     constexpr int kWide = 16 / sizeof(T);

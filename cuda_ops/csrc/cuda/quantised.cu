@@ -20,6 +20,12 @@ template <class T, int kBits, Values kValues, int kTiles>
 __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2)
     QuantisedFewRowsKernel(Results results, const T* x, Quantised matrix) {
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
+  const Work work(results, 8 * kTiles);
+  if (work.tokens == 0) return;
+  const T* x_rows[kTiles];
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) x_rows[i] = x + work.InputRow(8 * i + g) * matrix.slabs * kSlab;
+
   const Decoder<T, kBits, kValues> decode(matrix);
   const bool short_groups = (1 << matrix.group_shift) == kUnit;
   const uint32_t one = RoundPair<T>(1, 1), ones[4] = {one, one, one, one};
@@ -31,7 +37,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
   const auto load = [&](int slab) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int64_t at = int64_t{WeightRow(results, 8 * i + g)} * matrix.slabs + slab;
+      const int64_t at = int64_t{work.WeightRow(8 * i + g)} * matrix.slabs + slab;
       if (slab < matrix.slabs) next[i].Read(matrix.codes + at * 4 * kBits, t);
     }
   };
@@ -47,7 +53,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
     for (int unit = 0; unit < kUnits; ++unit) {
       if (unit % 2 || short_groups) {
         lines[unit * kRows + lane] =
-            matrix.LineAt(WeightRow(results, lane), slab * kSlab + unit * kUnit);
+            matrix.LineAt(work.WeightRow(lane), slab * kSlab + unit * kUnit);
       }
     }
     __syncwarp();  // this slab's lines are there
@@ -61,8 +67,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
         a[i / 4][i % 4] = decode(shares[i / 4 * 2 + i % 2], 2 * unit + i % 4 / 2);
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        const T* own =
-            x + (TokenOf<kTiles>(results, i) * matrix.slabs + slab) * kSlab + unit * kUnit + 4 * t;
+        const T* own = x_rows[i] + slab * kSlab + unit * kUnit + 4 * t;
         const auto b = Load<2>(reinterpret_cast<const uint32_t*>(own));
         Multiply<T>(products[0][i], a[0], b.values[0], b.values[1]);
         Multiply<T>(products[1][i], a[1], b.values[0], b.values[1]);
@@ -84,7 +89,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
       for (int i = 0; i < 4 * kTiles; ++i) totals[i / 4][i % 4] = 0;
     }
   }
-  FinishBlock<T>(sums, nullptr, results);
+  FinishBlock<T>(sums, nullptr, work);
 }
 
 constexpr int kExpandThreads = 128;
@@ -159,24 +164,21 @@ void WithMatrix(const Planes& planes, Function function) {
 
 template <class T, class C, int kTiles>
 void LaunchFewRows(const Results& results, const T* x, const Quantised& matrix) {
-  Launch(QuantisedFewRowsKernel<T, C::kBits, C::kValues, kTiles>, FewRowsGrid<kTiles>(results),
+  Launch(QuantisedFewRowsKernel<T, C::kBits, C::kValues, kTiles>, FewRowsGrid(results, 8 * kTiles),
          kWarps * kWarp, kShareBytes<kTiles> + kLineBytes, results, x, matrix);
 }
 
 }  // namespace
 
-void QuantisedLinear(Array out, Array x, Array bias, Array residual, float residual_scale,
-                     int activation, bool gated, Planes planes) {
+void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles) {
   Require(x.shape[1] == planes.codes.shape[1] * kSlab, "x must be padded as the weights are");
-  const Epilogue epilogue{nullptr,        Data<float>(bias), Data<float>(residual),
-                          residual_scale, activation,        gated,
-                          out.shape[1]};
   Dispatch<Half, BFloat16>(x.type, [&](auto element) {
     using T = decltype(element);
     WithMatrix(planes, [&](const Quantised& matrix, auto codes) {
       using C = decltype(codes);
-      const auto launch = x.shape[0] <= 8 ? LaunchFewRows<T, C, 1> : LaunchFewRows<T, C, 4>;
-      launch(ResultsFor<T>(out, epilogue), Data<T>(x, 8), matrix);
+      const auto launch =
+          TokensAtOnce(x, tiles) <= 8 ? LaunchFewRows<T, C, 1> : LaunchFewRows<T, C, 4>;
+      launch(ResultsFor<T>(out, x, finish, tiles), Data<T>(x, 8), matrix);
     });
   });
 }

@@ -11,17 +11,21 @@ from pydantic import Field
 from ftcluster.formats.base import Plane, Shape
 from ftcluster.formats.floats import INT4, Floats
 from ftcluster.formats.gguf import GgufBlocks
+from ftcluster.formats.mxfp4 import Mxfp4
 from ftcluster.formats.packed import PackedIntegers
 from ftcluster.formats.quantised import Quantised, Scheme
 from ftcluster.formats.scaled import ScaledBytes
 
-Format = Annotated[Floats | GgufBlocks | PackedIntegers | ScaledBytes, Field(discriminator="kind")]
+Format = Annotated[
+    Floats | GgufBlocks | Mxfp4 | PackedIntegers | ScaledBytes, Field(discriminator="kind")
+]
 
 __all__ = [
     "INT4",
     "Floats",
     "Format",
     "GgufBlocks",
+    "Mxfp4",
     "PackedIntegers",
     "Plane",
     "Quantised",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcluster.formats.base import Arrays, BaseFormat, Plane, Shape
+from ftcluster.formats.mxfp4 import MXFP4, powers_of_two
 from ftcluster.formats.quantised import Quantised, Scheme, split_bits
 
 Bytes = NDArray[np.uint8]  # with a row for each block
@@ -16,7 +17,6 @@ Planes = dict[str, NDArray[Any]]
 _CHUNK_WEIGHTS = 1 << 20
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 class BlockType(NamedTuple):
@@ -110,8 +110,7 @@ def _iq4_xs(scale: Bytes, factors_high: Bytes, factors_low: Bytes, codes: Bytes)
 
 
 def _mxfp4(exponent: Bytes, codes: Bytes) -> Planes:
-    scales = np.ldexp(np.float32(1), exponent.astype(np.int32) - 128)
-    return {"scales": scales, "codes": split_bits(codes, 4, 16)}
+    return {"scales": powers_of_two(exponent), "codes": split_bits(codes, 4, 16)}
 
 
 def _short(bits: int, **fields: Any) -> Scheme:
@@ -136,7 +135,7 @@ BLOCK_TYPES = {
     "Q6_K": BlockType(14, _long(6, 16, zero=32), (128, 64, 16, 2), _q6_k),
     "IQ4_NL": BlockType(20, _short(4, table=_NON_LINEAR), (2, 16), _q4_0),
     "IQ4_XS": BlockType(23, _long(4, 32, table=_NON_LINEAR), (2, 2, 4, 128), _iq4_xs),
-    "MXFP4": BlockType(39, _short(4, table=_DOUBLED_E2M1, scale_dtype="bfloat16"), (1, 16), _mxfp4),
+    "MXFP4": BlockType(39, MXFP4, (1, 16), _mxfp4),
 }
 
 

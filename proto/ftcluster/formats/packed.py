@@ -67,7 +67,9 @@ class PackedIntegers(BaseFormat):
 
         order = None
         if self.reordered:
-            block, order, groups = _sort_by_group(planes["groups"][0], planes["scales"].shape[1])
+            block, order, groups = _sort_by_group(
+                planes["groups"][0], planes["scales"].shape[1], self.group
+            )
             codes = codes.take(order, axis=1)
         else:
             block = block_for(self.group)
@@ -105,7 +107,7 @@ class PackedIntegers(BaseFormat):
         return values.reshape(-1, words.shape[1])
 
 
-def _sort_by_group(group_of: Indices, groups: int) -> tuple[int, Indices, Indices]:
+def _sort_by_group(group_of: Indices, groups: int, size: int) -> tuple[int, Indices, Indices]:
     """Columns in which each group is whole blocks: the block, their inputs, and each block's group.
 
     A rank's share of the inputs has any number from each group, so those are padded.
@@ -113,7 +115,7 @@ def _sort_by_group(group_of: Indices, groups: int) -> tuple[int, Indices, Indice
     if group_of.min() < 0 or group_of.max() >= groups:
         raise UserError("a g_idx tensor names a group that does not exist; fetch the model again")
     counts = np.bincount(group_of, minlength=groups)
-    block = max(block_for(math.gcd(*counts[:-1].tolist())), SHORTEST_GROUP)
+    block = block_for(size) if (counts[:-1] == size).all() else SHORTEST_GROUP
     blocks = -(-counts // block)
     padding_before = np.cumsum([0, *(blocks * block - counts)[:-1]])
     inputs = np.argsort(group_of, kind="stable")

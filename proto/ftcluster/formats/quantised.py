@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,8 @@ class Scheme(Frozen):
 
     group: int
     block: int
-    scale_dtype: Dtype = "float16"  # which holds the scales and the minimums exactly
+    # Which holds the scales and the minimums exactly. An exponent is a byte e, for 2 ** (e - 128).
+    scale_dtype: Dtype | Literal["exponent"] = "float16"
     # Which other planes there are. Without factors, or with minimums alone, the missing ones are 1.
     # Offsets alone are zero points: the scale is their minimum. With neither, none is taken.
     factors: bool = False
@@ -41,7 +42,8 @@ class Scheme(Frozen):
 
     def held_bytes(self, rows: int, columns: int) -> int:
         """As both back ends lay it out, but for the padding of the rows."""
-        per_block = DTYPE_BYTES[self.scale_dtype] * (1 + self.minimums)
+        scale_bytes = 1 if self.scale_dtype == "exponent" else DTYPE_BYTES[self.scale_dtype]
+        per_block = scale_bytes * (1 + self.minimums)
         per_group = self.factors + self.offsets - self.nibbles
         header = LONGEST_BLOCK // self.block * per_block + LONGEST_BLOCK // self.group * per_group
         codes = math.ceil(columns / 32) * 32 * self.bits // 8
@@ -76,12 +78,18 @@ class Quantised:
 
     @classmethod
     def stack(cls, parts: Sequence[Quantised]) -> Quantised:
-        first = parts[0]
-        present = [name for name in _PLANES if getattr(first, name) is not None]
         planes: dict[str, Any] = {
-            name: np.concatenate([getattr(part, name) for part in parts]) for name in present
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in parts[0]._planes()
         }
-        return replace(first, **planes)
+        return replace(parts[0], **planes)
+
+    def take_rows(self, rows: NDArray[np.int64]) -> Quantised:
+        planes: dict[str, Any] = {name: getattr(self, name)[rows] for name in self._planes()}
+        return replace(self, **planes)
+
+    def _planes(self) -> list[str]:
+        return [name for name in _PLANES if getattr(self, name) is not None]
 
 
 def block_for(inputs_per_scale: int) -> int:

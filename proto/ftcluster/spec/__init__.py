@@ -9,27 +9,40 @@ arithmetic, and one in `ftworker.model` with its `forward`. Shards, placement an
 ask the spec, and know no names of their own.
 """
 
-from ftcluster.spec.attention import Attention, PrefixMarks, Rotary
+from ftcluster.spec.attention import Attention
 from ftcluster.spec.blocks import BLOCK_TOKENS, blocks_for
+from ftcluster.spec.delta_net import GatedDeltaNet
 from ftcluster.spec.ends import Embedding, Head
+from ftcluster.spec.experts import DenseAndExperts, Experts, Router
+from ftcluster.spec.latent_attention import LatentAttention
 from ftcluster.spec.layer import LayerSpec
+from ftcluster.spec.layer_inputs import InputBranch, LayerInputs
 from ftcluster.spec.mlp import Activation, DenseMlp
 from ftcluster.spec.model import ModelSpec, Quantization
+from ftcluster.spec.positions import Growth, PrefixMarks, Rotary
 from ftcluster.spec.weights import Norm, Split, Weight
 
 __all__ = [
     "BLOCK_TOKENS",
     "Activation",
     "Attention",
+    "DenseAndExperts",
     "DenseMlp",
     "Embedding",
+    "Experts",
+    "GatedDeltaNet",
+    "Growth",
     "Head",
+    "InputBranch",
+    "LatentAttention",
+    "LayerInputs",
     "LayerSpec",
     "ModelSpec",
     "Norm",
     "PrefixMarks",
     "Quantization",
     "Rotary",
+    "Router",
     "Split",
     "Weight",
     "blocks_for",

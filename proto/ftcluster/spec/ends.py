@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 
 from ftcluster.records import Frozen
+from ftcluster.spec.layer_inputs import LayerInputs
 from ftcluster.spec.weights import Norm, Weight, norm_weights
 
 
 class Embedding(Frozen):
-    """norm(project_in(table[token]) + positions[position])"""
+    """norm(project_in(scale * table[token]) + positions[position])"""
 
     width: int | None = None  # of the table, if it must be projected to the hidden size and back
     positions: int = 0  # the rows of a table of learned positions
     norm: Norm | None = None
+    scale: float = 1.0
+    rounds_scale: bool = False  # to the model's dtype, as Gemma does
+    layer_inputs: LayerInputs | None = None
 
     def table(self, vocabulary: int, hidden: int) -> Weight:
         return Weight("embedding.weight", (vocabulary, self.width or hidden), fewest_bits=8)
@@ -23,6 +27,8 @@ class Embedding(Frozen):
         if self.width:
             yield Weight("project_in.weight", (hidden, self.width))
         yield from norm_weights("embedding_norm", self.norm, hidden)
+        if self.layer_inputs:
+            yield from self.layer_inputs.weights(vocabulary, hidden)
 
 
 class Head(Frozen):
@@ -31,6 +37,7 @@ class Head(Frozen):
     norm: Norm | None
     tied: bool = False  # its table is the embedding's
     bias: bool = False
+    soft_cap: float = 0.0  # a logit becomes soft_cap * tanh(logit / soft_cap)
 
     def weights(self, table: Weight, hidden: int) -> Iterator[Weight]:
         """`table` is the embedding's."""

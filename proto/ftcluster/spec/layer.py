@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from pydantic import Field
+
 from ftcluster.records import Frozen
 from ftcluster.spec.attention import Attention
+from ftcluster.spec.delta_net import GatedDeltaNet
+from ftcluster.spec.experts import DenseAndExperts, Experts
+from ftcluster.spec.latent_attention import LatentAttention
+from ftcluster.spec.layer_inputs import InputBranch
 from ftcluster.spec.mlp import DenseMlp
 from ftcluster.spec.weights import Norm, Weight, norm_weights
 
 
 class LayerSpec(Frozen):
-    mixer: Attention
-    mlp: DenseMlp
+    mixer: Attention | LatentAttention | GatedDeltaNet = Field(discriminator="kind")
+    mlp: DenseMlp | Experts | DenseAndExperts = Field(discriminator="kind")
     # Before the mixer and the MLP, and on their outputs.
     attention_norm: Norm | None
     mlp_norm: Norm | None
@@ -23,6 +29,8 @@ class LayerSpec(Frozen):
     #             A post-norm model is this with each norm moved to the start of the next part.
     residual: Literal["serial", "parallel", "normalised"] = "serial"
     residual_scale: float = 1.0
+    input_branch: InputBranch | None = None  # after the MLP
+    output_scale: bool = False  # a stored number multiplies the whole result
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield from norm_weights("attention_norm", self.attention_norm, hidden)
@@ -31,6 +39,10 @@ class LayerSpec(Frozen):
         yield from norm_weights("mlp_norm", self.mlp_norm, hidden)
         yield from self.mlp.weights(hidden)
         yield from norm_weights("mlp_post_norm", self.mlp_post_norm, hidden)
+        if self.input_branch:
+            yield from self.input_branch.weights(hidden)
+        if self.output_scale:
+            yield Weight("output_scale.weight", (1,))
 
     def with_mixer(self, **changes: object) -> "LayerSpec":
         return self.replace(mixer=self.mixer.replace(**changes))

@@ -6,7 +6,9 @@ from typing import Literal
 from ftcluster.records import Frozen
 from ftcluster.spec.weights import Split, Weight, projection
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+# clamped_silu is gpt-oss's. Of a gate g it is c * sigmoid(1.702 c), with c = min(g, 7), and it also
+# changes what the gate multiplies, from u to clamp(u, -7, 7) + 1.
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "clamped_silu", "sigmoid", "tanh"]
 
 
 class DenseMlp(Frozen):

@@ -3,7 +3,7 @@
 Canonical names are part of the format of a worker's cache, so they never change.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import Literal, NamedTuple
 
@@ -28,8 +28,10 @@ class Weight(NamedTuple):
     name: str  # such as layers.3.query.weight
     shape: Shape  # a matrix is [outputs, inputs]
     split: Split = Split.WHOLE
-    fewest_bits: int = 16  # to which the `quantization` key may round it
+    fewest_bits: int = 16  # to which the keys `dtype` and `quantization` may round it
     format: Format = Floats(held_as="float32")  # the ModelSpec decides that of a matrix
+    use: float = 1.0  # the share of the tokens that meet it
+    held: Floats | None = None  # if a worker must expand it to floats, whatever its format
 
     def plane_name(self, kind: str) -> str:
         return self.name if kind == "weight" else self.name.removesuffix("weight") + kind
@@ -40,7 +42,11 @@ class Weight(NamedTuple):
         return tuple(size // ranks if axis == self.split.axis else size for axis, size in axes)
 
     def bytes_on(self, ranks: int) -> int:
-        return self.format.held_bytes(self.shape, self.shape_on(ranks))
+        return (self.held or self.format).held_bytes(self.shape, self.shape_on(ranks))
+
+
+def within(scope: str, weights: Iterable[Weight]) -> Iterator[Weight]:
+    return (weight._replace(name=f"{scope}.{weight.name}") for weight in weights)
 
 
 def projection(name: str, shape: Shape, split: Split, *, bias: bool) -> Iterator[Weight]:
@@ -53,8 +59,12 @@ def projection(name: str, shape: Shape, split: Split, *, bias: bool) -> Iterator
 
 
 class Norm(Frozen):
+    """It multiplies by gain * (offset + the stored weight)."""
+
     kind: Literal["layer", "rms"]
     eps: float
+    gain: float = 1.0
+    offset: float = 0.0
 
 
 def norm_weights(name: str, norm: Norm | None, size: int) -> Iterator[Weight]:

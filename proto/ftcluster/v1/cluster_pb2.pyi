@@ -517,6 +517,7 @@ class Assign(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     STALL_TIMEOUT_S_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     step_tokens: _builtins.int
     """No step is larger."""
@@ -526,6 +527,8 @@ class Assign(_message.Message):
     """A layer that takes longer is stuck."""
     rendezvous: _builtins.str
     """Where the stage's ranks find each other."""
+    slots: _builtins.int
+    """For recurrent states. 0 if the model has none."""
     @_builtins.property
     def prepared(self) -> Global___Prepare: ...
     def __init__(
@@ -538,10 +541,11 @@ class Assign(_message.Message):
         max_context: _builtins.int = ...,
         stall_timeout_s: _builtins.float = ...,
         rendezvous: _builtins.str = ...,
+        slots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prepared", b"prepared"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "max_context", b"max_context", "prepared", b"prepared", "rendezvous", b"rendezvous", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "max_context", b"max_context", "prepared", b"prepared", "rendezvous", b"rendezvous", "slots", b"slots", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -560,10 +564,11 @@ class Step(_message.Message):
     STARTS_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     ACTIVATIONS_FIELD_NUMBER: _builtins.int
+    STATE_COPIES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     rows: _builtins.bytes
-    """int64 [rows, 6]: sequence, start, tokens, samples, span, anchor."""
+    """int64 [rows, 8]: sequence, start, tokens, samples, span, anchor, slot, long."""
     tokens: _builtins.bytes
     """int32, row after row."""
     blocks: _builtins.bytes
@@ -574,6 +579,8 @@ class Step(_message.Message):
     """0 if no activations travel."""
     activations: _builtins.bytes
     """float32 [tokens, hidden_size]."""
+    state_copies: _builtins.bytes
+    """As `copies`, of slots."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart]: ...
     def __init__(
@@ -588,10 +595,11 @@ class Step(_message.Message):
         starts: _abc.Iterable[Global___SequenceStart] | None = ...,
         hidden_size: _builtins.int = ...,
         activations: _builtins.bytes = ...,
+        state_copies: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "state_copies", b"state_copies", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -104,6 +104,11 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline int atomicAdd(int* address, int value) {  // threads take turns only where they wait
+  *address += value;
+  return *address - value;
+}
+
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 // These take one type, where CUDA's would quietly turn a negative int into an unsigned.

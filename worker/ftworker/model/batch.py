@@ -28,6 +28,8 @@ class Indices(NamedTuple):
     positions: NDArray[np.int32]
     visible: NDArray[np.int32]
     slots: NDArray[np.int32]
+    states: NDArray[np.int32]
+    rotary_tables: NDArray[np.int32]
     block_tables: NDArray[np.int32]
 
 
@@ -46,6 +48,10 @@ class Context(NamedTuple):
     reduce: Reduce
     kept: SampledPositions | None = None  # the other tokens go no further than the cache
 
+    @property
+    def kept_paging(self) -> Paging:
+        return self.kept.paging if self.kept else self.paging
+
     def keep(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.kept.tokens) if self.kept else x
 
@@ -53,13 +59,15 @@ class Context(NamedTuple):
 class Batch(NamedTuple):
     tokens: Tensor  # [T]
     rotary_positions: Tensor  # [T, streams]
+    rotary_tables: Tensor  # [T]: 1 in a long sequence, and else 0
     paging: Paging
 
     @classmethod
     def of(cls, indices: Sequence[Tensor]) -> Batch:
         """From the fields of `Indices`, once they are on the device."""
-        tokens, rotary_positions, row_starts, positions, visible, slots, tables = indices
-        return cls(tokens, rotary_positions, Paging(row_starts, tables, positions, visible, slots))
+        tokens, rotary_positions, row_starts, *places, rotary_tables, block_tables = indices
+        paging = Paging(row_starts, block_tables, *places)
+        return cls(tokens, rotary_positions, rotary_tables, paging)
 
 
 def sampled_tokens(rows: list[Row]) -> NDArray[np.int32]:
@@ -80,7 +88,8 @@ def sampled_rows(rows: list[Row]) -> list[Row]:
 
 def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
     """Without numpy's arithmetic, which takes longer to come from memory than this takes to run."""
-    tokens, positions, visible, slots, tables, rotary = (array("i") for _ in range(6))
+    tokens, positions, visible, slots, tables, rotary, long = (array("i") for _ in range(7))
+    states = array("i", [row.slot for row in rows])
     row_starts, width = array("i", [0]), max(len(row.blocks) for row in rows)
     two_streams = spec.prefix_marks is not None
     for row in rows:
@@ -88,6 +97,7 @@ def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
         tokens += row.tokens
         row_starts.append(len(tokens))
         positions.extend(own)
+        long.extend([row.long] * len(own))
         visible.extend([at + 1 if at >= span else span for at in own])
         slots.extend([blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in own])
         tables += blocks
@@ -100,5 +110,5 @@ def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
         return np.frombuffer(values, np.int32)
 
     streams = vector(rotary).reshape(-1, 2) if two_streams else vector(positions)[:, None]
-    vectors = map(vector, (row_starts, positions, visible, slots))
+    vectors = map(vector, (row_starts, positions, visible, slots, states, long))
     return Indices._make([vector(tokens), streams, *vectors, vector(tables).reshape(-1, width)])

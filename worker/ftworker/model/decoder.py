@@ -13,37 +13,53 @@ from ftops.matrix import Matrix
 from ftops.ops import Ops, Rotation
 from ftworker.model.batch import Batch
 from ftworker.model.layer import Layer
+from ftworker.model.layer_inputs import LayerInputs
 from ftworker.model.loader import Loader
 
 
 class Embedding:
     def __init__(self, loader: Loader, table: Matrix) -> None:
         self.ops, self.table, spec = loader.ops, table, loader.spec.embedding
+        rounded = torch.tensor(spec.scale, dtype=loader.dtype).item()
+        self.scale = rounded if spec.rounds_scale else spec.scale
         self.project = loader.matrix("project_in") if spec.width else None
         self.positions = loader.matrix("positions") if spec.positions else None
         self.norm = loader.norm("embedding_norm", spec.norm)
+        self.layer_inputs = LayerInputs(loader, spec.layer_inputs) if spec.layer_inputs else None
 
     def forward(self, batch: Batch) -> Tensor:
+        """The stream: each token's hidden state, and then any inputs for the layers."""
         x = self.ops.embed(self.table, batch.tokens)
+        if self.scale != 1:
+            x *= self.scale
         if self.project:
             x = self.ops.linear(x, self.project, torch.float32)
         if self.positions:
             x += self.ops.embed(self.positions, batch.paging.positions)
-        return self.ops.norm(x, self.norm, torch.float32) if self.norm else x
+        if self.norm:
+            x = self.ops.norm(x, self.norm, torch.float32)
+        if self.layer_inputs:
+            x = torch.cat([x, self.layer_inputs.forward(batch.tokens, x)], dim=1)
+        return x
 
 
 class Head:
     def __init__(self, loader: Loader, table: Matrix) -> None:
         self.ops, self.table, self.working = loader.ops, table, loader.working
+        self.hidden_size, self.soft_cap = loader.spec.hidden_size, loader.spec.head.soft_cap
         self.norm = loader.norm("final_norm", loader.spec.head.norm)
         self.project = loader.matrix("project_out") if loader.spec.embedding.width else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """The logits that follow the given positions of the residual stream."""
+        """The logits that follow the given positions of the stream."""
+        if x.shape[1] > self.hidden_size:
+            x = x[:, : self.hidden_size].contiguous()
         if self.norm:
             x = self.ops.norm(x, self.norm, self.working)
         if self.project:
             x = self.ops.linear(x, self.project, self.working)
+        if cap := self.soft_cap:
+            return self.ops.linear(x.float() / cap, self.table, torch.float32, "tanh").mul_(cap)
         return self.ops.linear(x, self.table, torch.float32)
 
 
@@ -57,7 +73,9 @@ class Decoder:
         self.head: Head | None = None
         self._tables: dict[str, Matrix] = {}  # a tied head is the embedding's own table
         self._frequencies = {
-            rotary: ops.constant(torch.tensor(rotary.frequencies))
+            rotary: ops.constant(
+                torch.tensor([rotary.frequencies, rotary.long_frequencies or rotary.frequencies])
+            )
             for rotary in {layer.mixer.rotary for layer in spec.layers}
             if rotary
         }
@@ -91,7 +109,7 @@ class Decoder:
         rotations = {}
         for layer in layers:
             if (rotary := layer.spec.mixer.rotary) and rotary not in rotations:
-                frequencies = self._frequencies[rotary]
-                angles = self.ops.angles(batch.rotary_positions, frequencies, rotary.scale)
+                where = batch.rotary_positions, batch.rotary_tables
+                angles = self.ops.angles(*where, self._frequencies[rotary], rotary.scale)
                 rotations[rotary] = Rotation(angles, rotary.stride)
         return rotations

@@ -2,7 +2,7 @@
 
 A graph fixes addresses and shapes. So a step is padded to the next size that has a graph, and its
 inputs are copied into that graph's buffers. Each padding token is a row of its own that reads and
-writes only the spare KV block, and no op mixes rows, so padding cannot touch a real sequence.
+writes only the spare KV block and slot, and no op mixes rows, so it cannot touch a real sequence.
 
 A graph stops at each of the ranks' reductions, and the next one goes on from there. Collectives
 thus run as they do in any other step, under their own timeouts, and capturing needs no peer.
@@ -30,12 +30,12 @@ class Graph:
     """Runs the layers on any step of at most len(x) tokens. x is the input and then the result."""
 
     def __init__(
-        self, gpu: Gpu, spec: ModelSpec, spare: int, x: Tensor, sums: Tensor, tables: Tensor
+        self, gpu: Gpu, spec: ModelSpec, padding: Row, x: Tensor, sums: Tensor, tables: Tensor
     ) -> None:
         self.size = len(x)
         self._gpu, self._spec = gpu, spec
         self._x, self._sums, self._tables = x, sums, tables
-        self._padding = Row(-1, 0, array("i", [0]), array("i", [spare]))
+        self._padding = padding
         self._pieces: list[torch.cuda.CUDAGraph] = []
 
         # The indices of fixed size lie together, so that one copy brings them all.
@@ -80,7 +80,10 @@ class Graph:
         rows = rows + [self._padding] * (self.size - sum(len(row.tokens) for row in rows))
         indices = index_rows(self._spec, rows)
         empty_rows = np.full(self.size - len(rows), self.size, np.int32)
-        return indices._replace(row_starts=np.concatenate([indices.row_starts, empty_rows]))
+        return indices._replace(
+            row_starts=np.concatenate([indices.row_starts, empty_rows]),
+            states=np.resize(indices.states, self.size),
+        )
 
 
 def capture_graphs(
@@ -89,15 +92,18 @@ def capture_graphs(
     layers: Layers,
     *,
     ranks: int,
-    spare: int,
+    spare_block: int,
+    spare_slot: int,
     step_tokens: int,
     table_width: int,
 ) -> list[Graph]:
     """A graph for each size that a step can have, smallest first."""
     sizes = sorted({min(size, step_tokens) for size in _SIZES})
-    x, sums = (torch.zeros(sizes[-1], spec.hidden_size, device=gpu.device) for _ in range(2))
+    padding = Row(-1, 0, array("i", [0]), array("i", [spare_block]), slot=spare_slot)
+    x = torch.zeros(sizes[-1], spec.stream_size, device=gpu.device)
+    sums = torch.zeros(sizes[-1], spec.hidden_size, device=gpu.device)
     tables = torch.zeros(sizes[-1], table_width, dtype=torch.int32, device=gpu.device)
-    graphs = [Graph(gpu, spec, spare, x[:size], sums[:size], tables[:size]) for size in sizes]
+    graphs = [Graph(gpu, spec, padding, x[:size], sums[:size], tables[:size]) for size in sizes]
     recorder = Recorder(gpu)
     for graph in reversed(graphs):  # so that the others fit in the memory of the largest
         graph.capture(recorder, layers, ranks)

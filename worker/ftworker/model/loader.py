@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from torch import Tensor
 from ftcluster import spec
 from ftcluster.formats import Floats
 from ftcluster.shards import Role, Shard, shards_of, weights_for
-from ftops.matrix import Dense, Matrix, Source
+from ftops.matrix import Dense, Matrix, Rows, Source, dequantise
 from ftops.ops import Norm, Ops
 
 ReadShard = Callable[[Shard], Tensor]
@@ -36,25 +36,38 @@ class Loader:
 
     def matrix(self, *modules: str, gated: bool = False) -> Matrix:
         """Stack projections into one matrix, so that they cost one pass over the input."""
-        weights = [self._weights[f"{self._scope}{module}.weight"] for module in modules]
-        biases = [bias for module in modules if (bias := self._bias(module)) is not None]
-        bias = torch.cat(biases) if biases else None  # all have one, or none has
-        return self.ops.pack(list(map(self._source, weights)), bias, self.dtype, gated=gated)
+        return self.pack(*map(self.rows, modules), gated=gated)
+
+    def pack(self, *parts: Rows, gated: bool = False) -> Matrix:
+        return self.ops.pack(parts, self.dtype, gated=gated)
+
+    def rows(self, module: str) -> Rows:
+        return Rows(self._source(self._weight(module)), self._bias(module))
+
+    def floats(self, module: str) -> Tensor:
+        """A vector or a matrix as float32 on the host, whatever its format."""
+        source = self._source(self._weight(module))
+        return source.values.float() if isinstance(source, Dense) else dequantise(source)
+
+    @overload
+    def norm(self, module: str, norm: spec.Norm) -> Norm: ...
+    @overload
+    def norm(self, module: str, norm: spec.Norm | None) -> Norm | None: ...
 
     def norm(self, module: str, norm: spec.Norm | None) -> Norm | None:
         if norm is None:
             return None
-        weight = self._vector(self._weights[f"{self._scope}{module}.weight"])
+        weight = self.ops.constant(norm.gain * (norm.offset + self.floats(module)))
         bias = self._bias(module)
-        bias = None if bias is None else self.ops.constant(bias)
-        return Norm(self.ops.constant(weight), bias, norm.eps, norm.kind == "rms")
+        bias = None if bias is None else self.ops.constant(norm.gain * bias)
+        return Norm(weight, bias, norm.eps, norm.kind == "rms")
+
+    def _weight(self, module: str) -> spec.Weight:
+        return self._weights[f"{self._scope}{module}.weight"]
 
     def _bias(self, module: str) -> Tensor | None:
         weight = self._weights.get(f"{self._scope}{module}.bias")
-        return self._vector(weight) if weight else None
-
-    def _vector(self, weight: spec.Weight) -> Tensor:
-        return self._planes(weight)["weight"].float()
+        return self._planes(weight)["weight"].float() if weight else None
 
     def _source(self, weight: spec.Weight) -> Source:
         planes = self._planes(weight)

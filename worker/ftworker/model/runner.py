@@ -47,6 +47,7 @@ class Runner:
     """Lives for one plan. `blocks` is the KV capacity, which may be less than was asked for.
 
     `step_tokens` and `step_rows` bound a step, and `max_context` bounds a sequence.
+    `slots` is the number of recurrent states.
     `progressed` is called after each layer, to show that the step is not stuck.
     """
 
@@ -59,10 +60,12 @@ class Runner:
         step_rows: int,
         max_context: int,
         ranks: Ranks,
+        slots: int = 0,
         progressed: Callable[[], None] = lambda: None,
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
+        self._slots = slots
         self._ends_model = len(self._spec.layers) - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
@@ -73,12 +76,16 @@ class Runner:
             self.blocks = self._fit(gpu, blocks, step_tokens, step_rows, max_context)
         else:
             self.blocks = blocks
-            self._allocate(blocks)
+            self._allocate(blocks, slots)
         self._ranks = ranks
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         for source, target in copies:
             self._cache.copy_block(source, target)
+
+    def copy_states(self, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
+            self._cache.copy_state(source, target)
 
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations:
         """Run a stage that is not the last, or a rank that is not the first."""
@@ -109,7 +116,7 @@ class Runner:
         elif activations is not None:
             (x,) = self._transfers.upload(activations)
         else:
-            x = torch.empty(tokens, self._spec.hidden_size, device=self._ops.device)
+            x = torch.empty(tokens, self._spec.stream_size, device=self._ops.device)
         x = self._ranks.broadcast(x)
 
         reduce = self._ranks.reduce
@@ -125,12 +132,13 @@ class Runner:
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
 
-    def _allocate(self, blocks: int) -> None:
-        layers = list(self._decoder.layers.values())
-        self._cache = KvCache(self._ops, layers, blocks, getattr(torch, self._spec.dtype))
-        pairs = [(layer, self._cache.of[layer]) for layer in layers]
+    def _allocate(self, blocks: int, slots: int) -> None:
+        layers, dtype = self._decoder.layers, getattr(torch, self._spec.dtype)
+        self._cache = KvCache(self._ops, layers, blocks, slots, dtype)
+        indices, caches = list(layers), self._cache.of
         self._all, self._earlier, self._last = (
-            Stack(self._decoder, run, self._progressed) for run in (pairs, pairs[:-1], pairs[-1:])
+            Stack(self._decoder, run, caches, self._progressed)
+            for run in (indices, indices[:-1], indices[-1:])
         )
 
     def _fit(self, gpu: Gpu, wanted: int, tokens: int, rows: int, max_context: int) -> int:
@@ -139,16 +147,17 @@ class Runner:
 
         def prepare(blocks: int) -> None:
             self._graphs = []
-            self._allocate(0)
+            self._allocate(0, 0)
             gpu.release_memory()  # of an earlier plan, or an attempt that was too large
-            self._allocate(blocks + 1)  # the last is the spare
+            self._allocate(blocks + 1, self._slots + 1)  # the last of each is the spare
             if blocks:
                 self._graphs = capture_graphs(
                     gpu,
                     self._spec,
                     self._all.forward,
                     ranks=self._rank_count,
-                    spare=blocks,
+                    spare_block=blocks,
+                    spare_slot=self._slots,
                     step_tokens=tokens,
                     table_width=blocks_for(max_context),
                 )

@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 def make_spec(config: Settings, layers: Iterable[LayerSpec], **fields: Any) -> ModelSpec:
     fields["vocab_size"] = fields.get("vocab_size") or config.size("vocab_size")
-    return ModelSpec(layers=tuple(layers), dtype=declared_dtype(config) or "float32", **fields)
+    return ModelSpec(layers=tuple(layers), dtype=declared_dtype(config) or "bfloat16", **fields)
 
 
 def attention(config: Settings, heads: int, head_size: int, **fields: Any) -> Attention:

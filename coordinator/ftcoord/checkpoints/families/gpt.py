@@ -19,8 +19,9 @@ def gpt2(config: Settings) -> Architecture:
     config.require("add_cross_attention", False)
     hidden, heads = config.size("n_embd", "hidden_size"), config.size("n_head")
     norm = Norm(kind="layer", eps=config.number("layer_norm_epsilon", 1e-5))
+    mixer = attention(config, heads, head_size_of(config, hidden, heads), **BIASED)
     layer = LayerSpec(
-        mixer=attention(config, heads, head_size_of(config, hidden, heads), **BIASED),
+        mixer=mixer,
         mlp=DenseMlp(
             size=config.size("n_inner", default=4 * hidden),
             activation=config.choice("activation_function", ACTIVATIONS, "gelu_new"),
@@ -29,7 +30,7 @@ def gpt2(config: Settings) -> Architecture:
         attention_norm=norm,
         mlp_norm=norm,
     )
-    scale = layer.mixer.scale if config.flag("scale_attn_weights", True) else 1.0
+    scale = mixer.scale if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
     scales = [scale / (n + 1 if by_depth else 1) for n in range(config.size("n_layer"))]
     positions = config.size("n_positions")
@@ -55,7 +56,7 @@ def gpt2(config: Settings) -> Architecture:
         ends | each_layer(spec, "h", names),
         prefix="transformer.",
         tied=config.flag("tie_word_embeddings", True),
-        transposed=True,
+        transposed="layers.",
     )
 
 

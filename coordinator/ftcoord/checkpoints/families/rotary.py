@@ -1,7 +1,9 @@
-"""Folds a config's rotary settings into one fixed table of frequencies."""
+"""Folds a config's rotary settings into fixed tables of frequencies."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 from ftcluster.spec import Rotary
 from ftcoord.checkpoints.settings import Settings
 
+log = logging.getLogger(__name__)
+
 Frequencies = NDArray[np.float64]
 
 
@@ -17,6 +21,8 @@ class Table(NamedTuple):
     frequencies: Frequencies
     max_positions: int  # up to which the table holds
     scale: float = 1.0
+    long_frequencies: tuple[float, ...] = ()
+    long_after: int = 0
 
 
 def frequencies(base: float, channels: int) -> Frequencies:
@@ -42,6 +48,27 @@ def read_rotary(
     `share` is the part of a head that turns unless the config says otherwise. It is None for a
     family that always turns the whole head. `renamed` has a family's own names for rope types.
     """
+    rope = rope_settings(config)
+    channels = head_size
+    if rope.values["rope_type"] != "proportional":  # which stills a share of the pairs instead
+        turned = rope.number("partial_rotary_factor", share or 1.0)
+        channels = int(head_size * turned)
+        if turned > 1 or (share is None and turned != 1) or channels % 2 or not channels:
+            reason = f"this model cannot turn {channels} channels"
+            raise rope.refusal("partial_rotary_factor", reason)
+    scalings = _SCALINGS | {old: _SCALINGS[new] for old, new in renamed.items()}
+    scaling = rope.choice("rope_type", scalings, "default")
+    plain = frequencies(rope.number("rope_theta", base), channels)
+    table = scaling(
+        rope.over({"rope_theta": base}), Table(plain, rope.size("max_position_embeddings"))
+    )
+    usual = rotary(table.frequencies, adjacent=adjacent, scale=table.scale)
+    whole = usual.replace(long_frequencies=table.long_frequencies, long_after=table.long_after)
+    return whole, table.max_positions
+
+
+def rope_settings(config: Settings) -> Settings:
+    """The config with its nested rotary settings on top."""
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     nested = config.get(key, dict[str, Any], {})
     if any(isinstance(value, dict) for value in nested.values()):
@@ -49,17 +76,17 @@ def read_rotary(
     values = {"rope_type": nested.get("type"), **config.values, **nested}
     if _ORIGINAL in config:  # for this key alone, transformers prefers the outer value
         values[_ORIGINAL] = config.values[_ORIGINAL]
-    rope = Settings(values, config.origin)
+    return Settings(values, config.origin)
 
-    turned = rope.number("partial_rotary_factor", share or 1.0)
-    channels = int(head_size * turned)
-    if turned > 1 or (share is None and turned != 1) or channels % 2 or not channels:
-        raise rope.refusal("partial_rotary_factor", f"this model cannot turn {channels} channels")
-    scalings = _SCALINGS | {old: _SCALINGS[new] for old, new in renamed.items()}
-    scaling = rope.choice("rope_type", scalings, "default")
-    plain = frequencies(rope.number("rope_theta", base), channels)
-    table = scaling(rope, Table(plain, rope.size("max_position_embeddings")))
-    return rotary(table.frequencies, adjacent=adjacent, scale=table.scale), table.max_positions
+
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _proportional(rope: Settings, plain: Table) -> Table:
+    pairs = len(plain.frequencies)
+    turns = np.arange(pairs) < int(rope.number("partial_rotary_factor", 1.0) * pairs)
+    return plain._replace(frequencies=plain.frequencies * turns / rope.number("factor", 1.0))
 
 
 def _linear(rope: Settings, plain: Table) -> Table:
@@ -81,8 +108,9 @@ def _yarn(rope: Settings, plain: Table) -> Table:
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(original / (turns * math.tau), base)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+    gain = partial(yarn_gain, factor)
+    if "attn_factor" in rope:
+        log.warning("%s sets attn_factor, which is ignored, as in transformers", rope.origin)
 
     low = pair_that_makes(rope.get("beta_fast", float, 0) or 32)
     high = pair_that_makes(rope.get("beta_slow", float, 0) or 1)
@@ -98,13 +126,18 @@ def _yarn(rope: Settings, plain: Table) -> Table:
 
 
 def _longrope(rope: Settings, plain: Table) -> Table:
-    """Past its original length such a model switches tables, which would void the cached keys."""
     original = rope.size(_ORIGINAL, default=plain.max_positions)
     factor = max(rope.number("factor", plain.max_positions / original), 1)
     scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
-    if len(short := rope.get("short_factor", list[float])) != len(plain.frequencies):
-        raise rope.refusal("short_factor", f"it needs {len(plain.frequencies)} values")
-    return Table(plain.frequencies / np.array(short), original, scale)
+
+    def divided(key: str) -> Frequencies:
+        divisors = rope.get(key, list[float])
+        if len(divisors) != len(plain.frequencies) or min(divisors) <= 0:
+            raise rope.refusal(key, f"it needs {len(plain.frequencies)} positive values")
+        return plain.frequencies / np.array(divisors, np.float64)
+
+    short, long = divided("short_factor"), tuple(divided("long_factor").tolist())
+    return Table(short, max(plain.max_positions, original), scale, long, original)
 
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -114,5 +147,6 @@ _SCALINGS: dict[str, Callable[[Settings, Table], Table]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

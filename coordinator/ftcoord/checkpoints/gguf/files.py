@@ -29,9 +29,7 @@ def choose_parts(repository: Repository) -> list[str]:
     count = int(part[2])
     parts = [_PART.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]
     if missing := [each for each in parts if each not in repository.names]:
-        raise UserError(
-            f"{repository} lacks the part {missing[0]}; copy or fetch all {count} parts"
-        )
+        raise repository.lacking(f"lacks the part {missing[0]}", f"copy or fetch all {count} parts")
     return parts or [name]
 
 
@@ -47,10 +45,10 @@ def _choose(repository: Repository) -> str:
     trouble = "several GGUF files" if matches else "no GGUF file"
     trouble += f" for {choice}" if choice else ""
     listed = ", ".join((matches or models)[:_MOST_LISTED])
-    raise UserError(
-        f"{repository} has {trouble}; add a colon to `model`, and the end of one's name "
-        f"(such as :Q4_K_M) or all of it: {listed}"
-    )
+    cure = f"add a colon to `model`, and the end of one's name (such as :Q4_K_M) or all of it: {listed}"
+    if matches:
+        raise UserError(f"{repository} has {trouble}; {cure}")
+    raise repository.lacking(f"has {trouble}", cure)
 
 
 def _models(repository: Repository) -> list[str]:

@@ -8,7 +8,7 @@ from ftcluster.formats import Floats, Format, GgufBlocks
 from ftcluster.manifest import ITEM_BYTES, Stored, StoredDtype, View
 from ftcluster.spec import ModelSpec
 from ftcoord.checkpoints.contents import Contents
-from ftcoord.checkpoints.gguf.architectures import ROTARY_TENSORS, ReadVector, architecture_of
+from ftcoord.checkpoints.gguf.description import Description, ReadVector
 from ftcoord.checkpoints.gguf.files import choose_parts
 from ftcoord.checkpoints.gguf.header import (
     FLOAT_TYPES,
@@ -17,6 +17,8 @@ from ftcoord.checkpoints.gguf.header import (
     TensorInfo,
     read_header,
 )
+from ftcoord.checkpoints.gguf.mapping import architecture_of
+from ftcoord.checkpoints.names import Names
 from ftcoord.checkpoints.reader import Located, Reader
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
@@ -70,15 +72,17 @@ class GgufReader(Reader):
 
     def _locate(self, read: ReadVector) -> Located:
         origin = self._keys.origin
-        architecture = architecture_of(self._keys, self._tensors, read)
-        known = {source.name for source in architecture.sources()} | set(ROTARY_TENSORS)
-        if unknown := [name for name in self._tensors if name not in known]:
+        architecture = architecture_of(Description(self._keys, self._tensors, read))
+        names = Names({name: name for name in self._tensors})
+        places = (names.place(source.name) for source in architecture.sources())
+        known = {place.name for place in places if place}
+        if unknown := [n for n in self._tensors if n not in known and architecture.needs(n)]:
             raise UserError(f"{origin} has the tensor {unknown[0][:80]!r}, which is not supported")
 
         # A file of floats is a plain checkpoint. In any other, each matrix stays as it is.
         matrices = {name: t.type for name, t in self._tensors.items() if len(t.shape) > 1}
         is_plain = set(matrices.values()) <= set(FLOAT_TYPES)
-        usual = matrices["blk.0.attn_output.weight"]
+        usual = matrices.get(f"{architecture.parts['layers.0.output']}.weight", "F32")
         self._contents.formats = {
             name: _format(tensor.type)
             for name, tensor in self._tensors.items()

@@ -35,6 +35,9 @@ _LONGEST_PIECE = 256  # that is merged from others
 _ENDS = {
     "</s>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|call|>",
     "<|end_of_text|>",
     "<|end|>",
     "<|endoftext|>",
@@ -42,13 +45,17 @@ _ENDS = {
     "<|eot_id|>",
     "<|im_end|>",
     "<|observation|>",
+    "<|return|>",
 }
 
 
 def end_ids(keys: Settings) -> list[int]:
     vocabulary = _Vocabulary(keys)
     named = [i for end in ("eos", "eot", "eom") for i in vocabulary.keys.ids(f"{end}_token_id")]
-    return named + [n for text, n in vocabulary.ids_of(Kind.CONTROL).items() if text in _ENDS]
+    ends = {text: n for text, n in vocabulary.ids_of(Kind.CONTROL).items() if text in _ENDS}
+    if "<|return|>" in ends:  # in gpt-oss's format, the other closes one message of several
+        ends.pop("<|end|>", None)
+    return [*named, *ends.values()]
 
 
 def load(keys: Settings) -> Tokenizer | None:
@@ -61,7 +68,9 @@ def load(keys: Settings) -> Tokenizer | None:
         if splitting == "chatglm-spm":
             return _chatglm3(vocabulary)
         if model == "llama":
-            backend, adds_bos = _sentence_piece(vocabulary), True
+            backend, adds_bos = _with_spaces_marked(vocabulary, _merges_by_score(vocabulary)), True
+        elif model == "gemma4":
+            backend, adds_bos = _with_spaces_marked(vocabulary, vocabulary.merges()), True
         elif model == "gpt2" and splitting in SPLITTINGS:
             backend, adds_bos = _byte_level(vocabulary, splitting), SPLITTINGS[splitting].adds_bos
         else:
@@ -92,6 +101,9 @@ class _Vocabulary:
     def used(self) -> dict[str, int]:
         return self.ids_of(*(kind for kind in Kind if kind != Kind.UNUSED))
 
+    def merges(self) -> list[tuple[str, str]]:
+        return [merge.partition(" ")[::2] for merge in self.keys.get("merges", list[str])]
+
     def named(self, role: str) -> tuple[str, int] | None:
         number = self.keys.optional(f"{role}_token_id", int)
         is_known = number is not None and 0 <= number < len(self.texts)
@@ -100,8 +112,9 @@ class _Vocabulary:
 
 def _byte_level(vocabulary: _Vocabulary, name: str) -> tokenizers.Tokenizer:
     splitting = SPLITTINGS[name]
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.keys.get("merges", list[str])]
-    model = tokenizers.models.BPE(vocabulary.used(), merges, ignore_merges=splitting.whole_words)
+    model = tokenizers.models.BPE(
+        vocabulary.used(), vocabulary.merges(), ignore_merges=splitting.whole_words
+    )
     backend = tokenizers.Tokenizer(model)
     if splitting.nfc:
         backend.normalizer = normalizers.NFC()
@@ -114,9 +127,9 @@ def _byte_level(vocabulary: _Vocabulary, name: str) -> tokenizers.Tokenizer:
     return backend
 
 
-def _sentence_piece(vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
+def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     """SentencePiece joins whichever two neighbours make the piece with the highest score."""
-    pieces, ids = vocabulary.ids_of(Kind.NORMAL), vocabulary.used()
+    pieces = vocabulary.ids_of(Kind.NORMAL)
     joins = [
         (-vocabulary.scores[number], -cut, -len(piece), number, piece[:cut], piece[cut:])
         for piece, number in pieces.items()
@@ -127,8 +140,13 @@ def _sentence_piece(vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
         joins.sort(key=lambda join: join[3])  # made from a tokenizer.json, whose ids are ranks
     else:
         joins.sort()
-    unknown = next(iter(vocabulary.ids_of(Kind.UNKNOWN)), None)
-    merges = [join[-2:] for join in joins]
+    return [join[-2:] for join in joins]
+
+
+def _with_spaces_marked(
+    vocabulary: _Vocabulary, merges: list[tuple[str, str]]
+) -> tokenizers.Tokenizer:
+    ids, unknown = vocabulary.used(), next(iter(vocabulary.ids_of(Kind.UNKNOWN)), None)
     model = tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
 

@@ -14,7 +14,7 @@ class Header {
     const Scheme& scheme = layout.scheme;
     const int blocks = layout.blocks, groups = layout.groups;
     const int per_block = std::countr_zero(unsigned(groups)) - std::countr_zero(unsigned(blocks));
-    WithFloatType(scheme.scale_dtype, [&]<class Scale>(Scale) {
+    WithScaleType(scheme.scale_dtype, [&]<class Scale>(Scale) {
       Each(blocks,
            [&](int i, int v, int at) { scales[i][v] = Load(layout.Scales<Scale>(span) + at); });
       if (!layout.subtracts()) return;

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "quantised/runs.h"
+#include "tasks.h"
 
 namespace ftops::quantised {
 
-// One token's part of a span. They lie as [span][token], so a tile's rows are a constant apart.
+// One token's part of a span. They lie as [product][span][token], so a tile's rows are a constant
+// apart.
 template <class Plain>
 struct alignas(64) Token {
   static constexpr int kMost = kSpan / kUnit;
@@ -20,10 +22,12 @@ struct alignas(64) Token {
 template <class Plain>
 struct Inputs {
   // Of the span that starts at input k.
-  Token<Plain>* At(int64_t k, int64_t token) const { return tokens + k / kSpan * count + token; }
+  Token<Plain>* At(const Gemm& gemm, int64_t k, int64_t token) const {
+    return tokens + gemm.first * spans + k / kSpan * gemm.tokens + token;
+  }
 
   Token<Plain>* tokens;
-  int64_t count;
+  int64_t spans;  // for which each token has room
 };
 
 template <class Plain>
@@ -55,23 +59,29 @@ void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<
 }
 
 template <class Plain>
-Inputs<Plain> Prepare(Pool& pool, Rows x, const Layout& layout, int run) {
-  const Scheme& scheme = layout.scheme;
+Inputs<Plain> Prepare(Pool& pool, Gemms gemms, int run) {
+  int64_t spans = 0;
+  for (const Gemm& gemm : gemms) {
+    spans = std::max(spans, CeilDiv(gemm.matrix->scheme().columns, kSpan));
+  }
   thread_local Scratch<Token<Plain>> scratch;
-  const Inputs<Plain> inputs{scratch.Get(CeilDiv(layout.depth, kSpan) * x.count), x.count};
-  pool.RunRows(x.count, layout.depth, [&](int64_t t) {
+  const Inputs<Plain> inputs{scratch.Get(spans * CountTokens(gemms)), spans};
+  ForEachToken(pool, gemms, [&](const Gemm& gemm, int64_t t) {
+    const Layout layout(gemm.matrix->scheme());
+    const Scheme& scheme = layout.scheme;
+    const float* x = gemm.Input(t);
     for (int64_t first = 0; first < layout.depth; first += kSpan) {
       const int length = layout.Length(first);
-      const float* values = x[t] + first;
+      const float* values = x + first;
       alignas(64) float gathered[kSpan];
-      if (scheme.order || first + length > x.width) {
+      if (scheme.order || first + length > gemm.matrix->inputs) {
         for (int64_t k = first; k < first + length; ++k) {
           const int64_t input = k >= scheme.columns ? -1 : scheme.order ? scheme.order[k] : k;
-          gathered[k - first] = input < 0 ? 0 : x[t][input];
+          gathered[k - first] = input < 0 ? 0 : x[input];
         }
         values = gathered;
       }
-      Token<Plain>& token = *inputs.At(first, t);
+      Token<Plain>& token = *inputs.At(gemm, first, t);
       if constexpr (std::same_as<Plain, Half>) {
         std::copy_n(values, length, token.values);
         std::ranges::fill(token.starts, 0);

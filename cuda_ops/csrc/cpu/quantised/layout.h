@@ -6,8 +6,9 @@
 // those of matrix.h. A panel is a list of spans of kSpan inputs, of which the last may be shorter:
 //
 //   span     header, then a unit for each kUnit inputs
-//   header   scales and minimums, each [blocks][columns]; factors and offsets, each
-//   [groups][columns] unit     its codes, in as many bits as they have: see codes.h
+//   header   scales and minimums, each [blocks][columns], then
+//            factors and offsets, each [groups][columns]
+//   unit     its codes, in as many bits as they have: see codes.h
 #pragma once
 
 #include "matrix.h"
@@ -17,13 +18,21 @@ namespace ftops::quantised {
 inline constexpr int kSpan = 256, kUnit = 16;
 inline constexpr int kLongestRun = 32;  // the depth is a multiple of this
 
+using ftops::Load;
+
+inline Vec Load(const Exponent* p) {
+  const IntVec e = Widen(reinterpret_cast<const uint8_t*>(p));
+  return Vec(e < 2 ? (e + 1) << 21 : (e - 1) << 23);  // the first two are subnormal
+}
+
 struct Layout {
   explicit Layout(const Scheme& scheme)
       : scheme(scheme),
         depth(RoundUp(scheme.columns, kLongestRun)),
         blocks(kSpan / scheme.block),
         groups(kSpan / scheme.group) {
-    const int block_plane = blocks * kTileColumns * (scheme.scale_dtype == Dtype::kFloat32 ? 4 : 2);
+    int block_plane = blocks * kTileColumns;
+    WithScaleType(scheme.scale_dtype, [&](auto scale) { block_plane *= sizeof scale; });
     const int group_plane = groups * kTileColumns;
     minimums = scheme.minimums ? block_plane : 0;  // with none, the offsets count in scales
     factors = minimums + block_plane;

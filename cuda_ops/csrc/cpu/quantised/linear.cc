@@ -147,7 +147,8 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
 // The tokens from `first` on, times one panel.
 template <Shape kShape, class Codes, class Plain = Codes::Plain>
 void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>& inputs,
-                   int64_t first, int rows, const Outputs& outputs, float (*totals)[kTileColumns]) {
+                   const Gemm& gemm, int64_t first, int rows, const Outputs& outputs,
+                   float (*totals)[kTileColumns]) {
   const auto divide = [&](int length) {
     const int groups = layout.subtracts() ? CeilDiv(length, layout.scheme.group) : 0;
     return Division{length / kShape.run, layout.scheme.block / kShape.run, groups};
@@ -162,7 +163,7 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
   for (int64_t k = 0; k < layout.depth; k += kSpan, span += layout.span_bytes) {
     const int length = layout.Length(k);
     const Division division = length == kSpan ? whole : divide(length);
-    const Token<Plain>* x = inputs.At(k, first);
+    const Token<Plain>* x = inputs.At(gemm, k, first);
     header.template Read<kShape>(layout, span);
     if (rows <= kMostDirectRows) {
       const PackedReader<Codes> weights{codes, span + layout.codes};
@@ -184,29 +185,27 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
 }
 
 template <Shape kShape, class Codes>
-void MultiplyAll(Pool& pool, Rows x, const Codes& codes, const Layout& layout, const Outputs& all) {
-  const auto inputs = Prepare<typename Codes::Plain>(pool, x, layout, kShape.run);
-  ForEachTask(pool, all.matrix, x.count, 1,
-              [&](int64_t token, int rows, int64_t first, int panels) {
-                alignas(64) float totals[kBlockRows][kTileColumns];
-                for (int p = 0; p < panels; ++p) {
-                  MultiplyPanel<kShape>(codes, layout, inputs, token, rows, all.After(first + p),
-                                        totals + p * rows);
-                }
-                for (int p = 0; p < panels; ++p)
-                  all.After(first + p).Finish(totals + p * rows, token, rows, nullptr);
-              });
+void MultiplyAll(Pool& pool, Gemms gemms, const Codes& codes) {
+  const auto inputs = Prepare<typename Codes::Plain>(pool, gemms, kShape.run);
+  const auto task = [&](const Gemm& gemm, int64_t token, int rows, int64_t panel, int panels) {
+    const Layout layout(gemm.matrix->scheme());
+    const Outputs first{*gemm.matrix, gemm.epilogue, panel, gemm.out};
+    alignas(64) float totals[kBlockRows][kTileColumns];
+    for (int p = 0; p < panels; ++p) {
+      MultiplyPanel<kShape>(codes, layout, inputs, gemm, token, rows, first.After(p),
+                            totals + p * rows);
+    }
+    for (int p = 0; p < panels; ++p) first.After(p).Finish(totals + p * rows, token, rows, nullptr);
+  };
+  ForEachTask(pool, gemms, [](int) { return 1; }, task);
 }
 
 }  // namespace
 
-void Linear(Pool& pool, Rows x, const Matrix& matrix, const Epilogue& epilogue, float* out) {
-  if (x.count == 0) return;
-  const Layout layout(matrix.scheme());
-  WithCodes(layout.scheme, [&]<class Codes>(const Codes& codes) {
-    WithShape<Codes>(layout.scheme, [&]<Shape kShape>() {
-      MultiplyAll<kShape>(pool, x, codes, layout, {matrix, epilogue, 0, out});
-    });
+void Linear(Pool& pool, Gemms gemms) {
+  const Scheme& scheme = gemms[0].matrix->scheme();
+  WithCodes(scheme, [&]<class Codes>(const Codes& codes) {
+    WithShape<Codes>(scheme, [&]<Shape kShape>() { MultiplyAll<kShape>(pool, gemms, codes); });
   });
 }
 

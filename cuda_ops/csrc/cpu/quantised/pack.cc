@@ -26,7 +26,7 @@ void PackColumn(const void* plane, int64_t row, int64_t first, int step, const S
 void PackHeader(const Planes& planes, const Layout& layout, int64_t row, int column, int64_t first,
                 char* span) {
   const Scheme& scheme = layout.scheme;
-  WithFloatType(scheme.scale_dtype, [&]<class Scale>(Scale) {
+  WithScaleType(scheme.scale_dtype, [&]<class Scale>(Scale) {
     char* scales = span + column * sizeof(Scale);
     PackColumn<Scale>(planes.scales, row, first, scheme.block, scheme, scales);
     if (scheme.minimums) {
@@ -120,7 +120,7 @@ void Pack(Pool& pool, const Planes& planes, const Matrix& matrix) {
 void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out) {
   const Layout layout(table.scheme());
   WithCodes(layout.scheme, [&](const auto& codes) {
-    WithFloatType(layout.scheme.scale_dtype, [&]<class Scale>(Scale) {
+    WithScaleType(layout.scheme.scale_dtype, [&]<class Scale>(Scale) {
       pool.RunRows(tokens, table.inputs, [&](int64_t t) {
         ReadRow<Scale>(codes, layout, table, ids[t], out + t * table.inputs);
       });

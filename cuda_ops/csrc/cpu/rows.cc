@@ -1,5 +1,4 @@
-// out = (x - mean) / sqrt(variance + eps) * weight + bias + residual, along each row of x.
-// RMSNorm takes the mean to be 0.
+// The ops that work on each row by itself.
 
 #include <cmath>
 
@@ -8,6 +7,7 @@
 
 namespace ftops {
 
+// out = (x - mean) / sqrt(variance + eps) * weight + bias + residual. RMSNorm's mean is 0.
 void NormaliseRow(const float* x, int64_t width, const Norm& norm, const float* residual,
                   float* out) {
   float mean = 0;
@@ -35,6 +35,20 @@ void Normalise(Pool& pool, Rows x, const Norm& norm, const float* residual, floa
   pool.RunRows(x.count, x.width, [&](int64_t t) {
     NormaliseRow(x[t], x.width, norm, residual ? residual + t * x.width : nullptr,
                  out + t * x.width);
+  });
+}
+
+void ScaleRows(Pool& pool, Rows x, const float* factors, int64_t step, float* out) {
+  pool.RunRows(x.count, x.width, [&](int64_t t) {
+    const float factor = factors[t * step];
+    std::transform(x[t], x[t + 1], out + t * x.width, [factor](float y) { return y * factor; });
+  });
+}
+
+void Concatenate(Pool& pool, Rows left, Rows right, float* out) {
+  const int64_t width = left.width + right.width;
+  pool.RunRows(left.count, width, [&](int64_t t) {
+    std::copy(right[t], right[t + 1], std::copy(left[t], left[t + 1], out + t * width));
   });
 }
 
