@@ -19,38 +19,34 @@ import gguf
 from ftcluster.errors import UserError
 from ftcoord.cluster.cluster import placer_for
 from ftcoord.config import Config
+from tests.checkpoints.support import VARIANTS
 from tests.support.checkpoints import open_model, tiny_checkpoint
 from tests.support.gguf_files import write_gguf
 
-_EDGES = [
-    0,
-    1,
-    2,
-    3,
-    7,
-    8,
-    9,
-    12,
-    31,
-    255,
-    256,
-    2**16,
-    2**31 - 1,
-    2**31,
-    2**32 - 1,
-    2**63,
-    2**64 - 1,
-]
+_EDGES = [0, 1, 2, 3, 7, 8, 9, 12, 31, 255, 256]
+_EDGES += [2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
 _FLOATS = [0x7FC00000, 0x7F800000, 0xBF800000, 0x3F800000, 0x00000001]
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+_ONE_LAYER = {"num_hidden_layers": 1}
+FAMILIES = {
+    "llama": _ONE_LAYER | {"rope_parameters": _YARN},
+    "bloom": _ONE_LAYER,
+    "gpt2": _ONE_LAYER,
+    "phi3": _ONE_LAYER,
+    "deepseek_v3": {"num_hidden_layers": 2},
+    "gemma4_text": VARIANTS["gemma4_text-experts"] | {"num_kv_shared_layers": 1},
+    "gpt_oss": _ONE_LAYER,
+    "granitemoe": _ONE_LAYER,
+    "ministral3": _ONE_LAYER,
+    "qwen3_5_moe_text": {},
+}
 
 
 class Victim:
     """A small file, and the places in its header at which a number begins."""
 
     def __init__(self, folder, family):
-        settings = {"rope_parameters": dict(_YARN)} if family == "llama" else {}
-        source = tiny_checkpoint(family, folder / family, num_hidden_layers=1, **settings)
+        source = tiny_checkpoint(family, folder / family, **FAMILIES[family])
         self.path = write_gguf(source, folder / f"{family}.gguf", ["Q4_0", "Q8_0", "F16"])
         self.content, reader = self.path.read_bytes(), gguf.GGUFReader(self.path)
         self.header_bytes = reader.data_offset
@@ -99,7 +95,7 @@ def main(seconds):
     logging.disable(logging.WARNING)
     outcomes, slowest, deadline = Counter(), 0, time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
-        victims = [Victim(Path(folder), family) for family in ("llama", "bloom", "gpt2", "phi3")]
+        victims = [Victim(Path(folder), family) for family in FAMILIES]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()):
             victim, began = victims[seed % len(victims)], time.monotonic()

@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+from collections import deque
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from safetensors.torch import load, save_file
 
 from ftcluster.errors import UserError
 from ftops.reference import ReferenceOps
-from tests.support.checkpoints import LocalModel, open_model, reference_scores, tiny_checkpoint
+from tests.support.checkpoints import open_model, reference_scores, tiny_checkpoint
+from tests.support.local_model import LocalModel
 
 DATA = Path(__file__).parent / "data"
 PROMPT = [(37 * n * n + 11 * n) % 500 for n in range(50)]  # longer than a window or a KV block
@@ -66,6 +69,7 @@ VARIANTS = {
         "attention_k_eq_v": True,
         "num_global_key_value_heads": 4,
     },
+    "gemma4_unified_text": {},
     "glm": {},
     "glm4": {},
     "glm4_moe": {},
@@ -156,19 +160,45 @@ def assert_close(found, expected, tolerance=2e-4):
     assert found[1] == pytest.approx(expected[1], abs=tolerance)
 
 
+class RoutedAlike(ReferenceOps):
+    def __init__(self):
+        self.logits = deque()
+
+    def experts(self, x, logits, *rest):
+        return super().experts(x, self.logits.popleft(), *rest)
+
+
+@contextmanager
+def routing_of(ops):
+    """Gives reference ops that will choose the experts that `ops` chose meanwhile."""
+    alike, experts = RoutedAlike(), ops.experts
+
+    def noting(x, logits, *rest):
+        alike.logits.append(logits.clone())
+        return experts(x, logits, *rest)
+
+    with patch.object(ops, "experts", noting):
+        yield alike
+
+
 def assert_serves_as(model, reference, ops):
     """A quantised model says what transformers says with the quantiser's dequantised values.
 
     That is exact on the reference ops. The kernels round their inputs to int8, by 0.7% in each
     product, which these random models amplify to about 5%. One misread matrix gives over 50%.
+    Any rounding may tip a router between two experts, so there the reference follows the kernels.
     """
     expected = np.array(reference_scores(reference, PROMPT))
     exact = LocalModel(model, ReferenceOps(), dtype="float32").scores(PROMPT)
     assert exact == pytest.approx(expected, abs=1e-3)
-    whole, split = (LocalModel(model, ops, stages=stages, dtype="float32") for stages in (1, 3))
-    scores = whole.scores(PROMPT)
-    assert np.std(scores - expected) < 0.12 * np.std(expected)
-    assert split.scores(PROMPT) == scores
+    with routing_of(ops) as alike:
+        scores = LocalModel(model, ops, dtype="float32").scores(PROMPT)
+    if alike.logits:
+        expected = np.array(LocalModel(model, alike, dtype="float32").scores(PROMPT))
+    assert np.std(scores - expected) < 0.12 * np.std(expected), np.std(scores - expected) / np.std(
+        expected
+    )
+    assert LocalModel(model, ops, stages=3, dtype="float32").scores(PROMPT) == scores
 
 
 def refusal(model, **settings):

@@ -8,6 +8,7 @@ import pytest
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.checkpoints.families import FAMILIES
 from ftcoord.config import Config
+from ftops.cpu import CpuOps
 from tests.checkpoints.support import (
     DATA,
     PROMPT,
@@ -18,7 +19,17 @@ from tests.checkpoints.support import (
     refusal,
     tiny_variant,
 )
-from tests.support.checkpoints import END_ID, LocalModel, open_model, reference_greedy
+from tests.support.checkpoints import (
+    END_ID,
+    TINY_CONFIGS,
+    open_model,
+    reference_greedy,
+    reference_scores,
+)
+from tests.support.local_model import LocalModel, TwoRanks
+
+_MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+_GEMMA4 = {"model_type": "gemma4_text"}
 
 
 def test_no_family_goes_untested():
@@ -37,6 +48,20 @@ def test_one_and_three_stages_match_transformers(ops, tmp_path, variant):
     shapes = {name: weight.shape for name, weight in spec.weights().items()}
     assert spec == whole.spec
     assert shapes == {name: t.shape for name, t in whole.checkpoint.manifest.tensors.items()}
+
+
+@pytest.mark.parametrize("variant", [*TINY_CONFIGS, *(v for v in VARIANTS if "gemma4_text-" in v)])
+def test_two_ranks_match_transformers(tmp_path, variant):
+    folder = tiny_variant(variant, tmp_path)
+    output = TwoRanks(folder, lambda: CpuOps(1)).greedy(PROMPT, 4)
+    assert_close(output, reference_greedy(folder, PROMPT, 4))
+
+
+@pytest.mark.parametrize("length", [128, 129, 200])
+def test_longrope_scores_any_length_as_transformers_does(ops, tmp_path, length):
+    model, ids = LocalModel(tiny_variant("phi3-longrope", tmp_path), ops), (4 * PROMPT)[:length]
+    assert model.spec.max_positions == 2048
+    assert model.scores(ids) == pytest.approx(reference_scores(tmp_path, ids), abs=2e-4)
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -74,6 +99,21 @@ def test_rotary_settings_are_read_as_older_files_spell_them(ops, tmp_path, varia
     assert_close(LocalModel(tmp_path, ops).greedy(PROMPT, 8), reference_greedy(tmp_path, PROMPT, 8))
 
 
+def test_yarns_attn_factor_is_ignored_with_a_warning(tmp_path, caplog):
+    expected = open_model(tiny_variant("llama-yarn", tmp_path)).spec
+    rope = VARIANTS["llama-yarn"]["rope_parameters"] | {"attn_factor": 0.8}
+    edit_json(tmp_path / "config.json", rope_parameters=rope)
+    assert open_model(tmp_path).spec == expected
+    assert "sets attn_factor, which is ignored" in caplog.text
+
+
+def test_a_dtype_that_the_config_lacks_is_called_a_guess_until_the_weights_tell(llama, caplog):
+    edit_json(llama / "config.json", "dtype")
+    assert describe_checkpoint(Config(model=str(llama))).dtype == "bfloat16"
+    assert "names no dtype, so bfloat16 is a guess" in caplog.text
+    assert open_model(llama).spec.dtype == "float32"
+
+
 def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
     def frequencies(name):
         shutil.copy(DATA / "chatglm3-tiny" / "config.json", tmp_path)
@@ -105,6 +145,14 @@ def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
         ("llama", {"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
         ("llama", {"model_type": "opt", "layer_norm_elementwise_affine": False}, "affine"),
         ("llama", {"model_type": "bloom", "pretraining_tp": 2, "slow_but_exact": True}, "slow_but"),
+        ("llama", _MIXTRAL | {"num_experts_per_tok": 5}, "cannot take 5 of 4 experts"),
+        ("llama", _MIXTRAL | {"num_local_experts": 10**9}, "may have 1024 experts in a layer"),
+        ("llama", _MIXTRAL | {"model_type": "gpt_oss", "swiglu_limit": 9}, "swiglu_limit"),
+        ("llama", _MIXTRAL | {"model_type": "glm4_moe", "scoring_func": "softmax"}, "scoring_func"),
+        ("llama", {"model_type": "gemma3"}, "lacks the setting text_config"),
+        ("llama", _GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("llama", _GEMMA4 | {"num_kv_shared_layers": 1}, "a cache that no layer fills"),
+        ("llama", {"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "share its key heads"),
         ("chatglm-6b-tiny", {"position_encoding_2d": False}, "position_encoding_2d"),
         ("chatglm-6b-tiny", {"quantization_bit": 4}, "quantization_bit"),
         ("chatglm3-tiny", {"pre_seq_len": 128}, "pre_seq_len"),

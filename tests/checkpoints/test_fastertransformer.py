@@ -10,11 +10,11 @@ from tests.checkpoints.support import DATA, PROMPT, assert_close, expected_cases
 from tests.support.checkpoints import (
     END_ID,
     VOCAB_SIZE,
-    LocalModel,
     open_model,
     reference_greedy,
     tiny_checkpoint,
 )
+from tests.support.local_model import LocalModel
 
 
 @pytest.mark.parametrize("stages", [1, 3])

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.support import DATA, PROMPT, assert_close, edit_json, edited_tensors, refusal
-from tests.support.checkpoints import LocalModel, open_model, reference_greedy, tiny_checkpoint
+from tests.support.checkpoints import open_model, reference_greedy, tiny_checkpoint
+from tests.support.local_model import LocalModel
 
 SAVERS = {
     "safetensors": ("model", ".safetensors", save_file),

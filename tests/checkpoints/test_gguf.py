@@ -1,6 +1,5 @@
 """A GGUF file gives what transformers gives with its dequantised values, or one clear refusal."""
 
-import json
 import shutil
 
 import gguf
@@ -15,9 +14,10 @@ from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.checkpoints.gguf import architectures
 from ftcoord.config import Config
 from ftops.matrix import Rows, dequantise
+from ftops.reference import ReferenceOps
 from tests.checkpoints.mock_hub import NAME, succeeded
 from tests.checkpoints.support import PROMPT, VARIANTS, assert_serves_as, refusal
-from tests.support.checkpoints import END_ID, LocalModel, load_decoder, open_model
+from tests.support.checkpoints import END_ID, open_model, reference_scores
 from tests.support.cluster import BIN
 from tests.support.gguf_files import (
     ARCHITECTURES,
@@ -26,18 +26,30 @@ from tests.support.gguf_files import (
     wide_checkpoint,
     write_gguf,
 )
+from tests.support.local_model import LocalModel, TwoRanks, load_decoder
 
 _LONGROPE = {"short_factor": [1 + n / 16 for n in range(24)], "long_factor": [9.0] * 24}
+_YARN = VARIANTS["llama-yarn"]["rope_parameters"] | {"mscale": 0.8, "mscale_all_dim": 0.8}
 SETTINGS = {
     **{family: {} for family in ARCHITECTURES},
     **{
         name: VARIANTS[name]
         for name in ("llama-biased-tied", "llama-linear", "llama-llama3", "llama-yarn", "phi3")
     },
+    **{name: VARIANTS[name] for name in VARIANTS if name.startswith(("gemma4_text-", "glm4_moe-"))},
+    "deepseek_v3-yarn": {"rope_parameters": _YARN, "q_lora_rank": None, "norm_topk_prob": False},
+    # A file implies the scale and the pattern of the windows.
+    "gemma3_text": VARIANTS["gemma3_text-scaled-capped"]
+    | {
+        "attention_bias": False,
+        "query_pre_attn_scalar": 64,
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+    },
     "gpt_neox-serial": VARIANTS["gpt_neox-serial"],
     "mistral": VARIANTS["mistral-no-window"],  # llama.cpp's converter leaves a window out
     "phi3-longrope": {
-        "original_max_position_embeddings": 128,
+        "original_max_position_embeddings": 32,
         "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **_LONGROPE},
     },
 }
@@ -81,13 +93,30 @@ def test_any_bytes_decode_to_the_very_values_that_the_gguf_package_gives(ops, ki
 
 @pytest.mark.parametrize("variant", SETTINGS)
 def test_a_family_in_mixed_types_matches_transformers(ops, tmp_path, variant, caplog):
-    settings = json.loads(json.dumps(SETTINGS[variant]))
-    folder = wide_checkpoint(variant.partition("-")[0], tmp_path / "reference", **settings)
+    folder = wide_checkpoint(variant.partition("-")[0], tmp_path / "reference", **SETTINGS[variant])
     first = list(SETTINGS).index(variant) % len(EVERY_TYPE)
     path = write_gguf(folder, tmp_path / "model.gguf", EVERY_TYPE[first:] + EVERY_TYPE[:first])
     assert_serves_as(path, folder, ops)
     assert "has no use for" not in caplog.text
     assert describe_checkpoint(Config(model=str(path))).weights() == open_model(path).spec.weights()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5_text"])
+def test_two_ranks_divide_what_a_file_lays_out_in_its_own_way(tmp_path, family):
+    folder = wide_checkpoint(family, tmp_path / "reference", layers=2)
+    path = write_gguf(folder, tmp_path / "model.gguf", ["Q8_0", "MXFP4", "Q4_1"])
+    scores = TwoRanks(path, ReferenceOps, dtype="float32").scores(PROMPT)
+    assert scores == pytest.approx(reference_scores(folder, PROMPT), abs=1e-3)
+
+
+def test_a_block_that_predicts_further_tokens_is_passed_over(write, ops):
+    def edit(writer):
+        writer.add_block_count(3)
+        writer.add_nextn_predict_layers(1)
+        writer.add_tensor("blk.2.nextn.enorm.weight", np.ones(256, np.float32))
+
+    plain, longer = write("plain.gguf"), write("longer.gguf", edit=edit)
+    assert LocalModel(longer, ops).scores(PROMPT) == LocalModel(plain, ops).scores(PROMPT)
 
 
 @pytest.mark.parametrize("kind", QUANTISED)

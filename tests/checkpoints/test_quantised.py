@@ -13,8 +13,9 @@ from ftcoord.config import Config
 from ftops.matrix import dequantise
 from ftops.reference import ReferenceOps
 from tests.checkpoints.support import assert_serves_as, edit_json, edited_tensors, refusal
-from tests.support.checkpoints import load_decoder, open_model
+from tests.support.checkpoints import open_model
 from tests.support.gguf_files import wide_checkpoint
+from tests.support.local_model import load_decoder
 from tests.support.quantised import METHODS, write_quantised
 
 

@@ -116,6 +116,7 @@ USUAL = {
     "OPT, with a space": ("bytes", "opt", "GPT2Tokenizer", {"add_prefix_space": True}),
     "Phi-3": ("pieces", "phi3", "LlamaTokenizer", {"legacy": False}),
     "pythia": ("bytes", "gpt_neox", "GPTNeoXTokenizer", {"add_bos_token": True}),
+    "Qwen3.5": ("bytes", "qwen3_5", "Qwen2Tokenizer", ENDS | {"unk_token": None}),
     "Qwen3": ("bytes", "qwen3", "Qwen2Tokenizer", ENDS | {"unk_token": None, "bos_token": None}),
     "SmolLM2": ("bytes", "llama", "GPT2Tokenizer", {"additional_special_tokens": ["<|turn|>"]}),
 }
@@ -150,12 +151,15 @@ def test_each_model_type_has_the_class_that_transformers_registers():
         assert ours == (classes.GENERIC if theirs == "MistralCommonBackend" else theirs), model_type
 
 
+OVERRULING = ("qwen2", "qwen3_5", "qwen3_5_moe")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", [*filter(None, classes.REGISTERED), "olmo2", "phi", "acme"])
 def test_any_class_may_be_declared_for_any_model_type(lay_out, model_type):
     for declared in [None, "BloomTokenizerFast", "AcmeTokenizer", *classes.CLASSES]:
         kind = declared or classes.REGISTERED.get(model_type)
-        is_pieces = kind in ("LlamaTokenizer", "GemmaTokenizer") and model_type != "qwen2"
+        is_pieces = kind in ("LlamaTokenizer", "GemmaTokenizer") and model_type not in OVERRULING
         if not declared and model_type in ("acme", "chatglm"):
             continue  # transformers knows neither
         assert_same(lay_out("pieces" if is_pieces else "bytes", model_type, declared), count=5)

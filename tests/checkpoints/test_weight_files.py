@@ -13,7 +13,8 @@ from ftcoord.checkpoints.contents import read_contents
 from ftcoord.checkpoints.hub import open_repository
 from tests.checkpoints.support import PROMPT, assert_close, edit_json, refusal
 from tests.checkpoints.test_formats import save, take_tensors
-from tests.support.checkpoints import LocalModel, open_model, reference_greedy, tiny_checkpoint
+from tests.support.checkpoints import open_model, reference_greedy, tiny_checkpoint
+from tests.support.local_model import LocalModel
 
 INDEX = "model.safetensors.index.json"
 NORM = "model.norm.weight"

@@ -14,7 +14,8 @@ import ftops.cuda
 from ftops.cases import CASES
 from ftops.cuda import CudaOps
 from tests.cuda.card import Card
-from tests.support.checkpoints import LocalModel, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.local_model import LocalModel
 
 pytestmark = pytest.mark.slow
 

@@ -19,13 +19,8 @@ from ftworker.device import open_device
 from ftworker.history import History
 from ftworker.model import graphs
 from ftworker.model.runner import Alone, Runner
-from tests.support.checkpoints import (
-    LocalModel,
-    load_decoder,
-    open_model,
-    reference_greedy,
-    tiny_checkpoint,
-)
+from tests.support.checkpoints import open_model, reference_greedy, tiny_checkpoint
+from tests.support.local_model import LocalModel, ThreadRanks, load_decoder
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +36,7 @@ def llama(tmp_path_factory):
 def make_runner(model, ops, *, blocks=40, role=None, ranks=None, step_tokens=24):
     decoder = load_decoder(open_model(model), ops, role or Role(range(LAYERS)))
     limits = {"step_tokens": step_tokens, "step_rows": 6, "max_context": 96}
-    return Runner(decoder, blocks=blocks, ranks=ranks or Alone(), **limits)
+    return Runner(decoder, blocks=blocks, ranks=ranks or Alone(), slots=7, **limits)
 
 
 def greedy_step(runner, tokens, computed):
@@ -59,6 +54,8 @@ def greedy_step(runner, tokens, computed):
         ("bloom", "float16", 0.03),
         ("mistral", "float16", 0.03),
         ("qwen3", "float16", 0.03),
+        ("gemma4_text", "float16", 0.03),
+        ("qwen3_5_text", "float16", 0.03),
     ],
 )
 def test_two_stages_give_the_tokens_of_transformers(card, tmp_path, family, dtype, tolerance):
@@ -73,10 +70,12 @@ def test_two_stages_give_the_tokens_of_transformers(card, tmp_path, family, dtyp
     assert card.replays == card.synchronisations == 2 * 10
 
 
-def test_any_mix_of_rows_gives_the_tokens_of_the_reference(card, llama, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_any_mix_of_rows_gives_the_tokens_of_the_reference(card, tmp_path, monkeypatch, family):
     """Rows come, go and vary in length, so a graph finds other steps' leavings in its buffers."""
     monkeypatch.setattr(graphs, "_SIZES", (1, 2, 4, 8, 16))
-    runners = [make_runner(llama, ops, blocks=42) for ops in (CudaOps(0), ReferenceOps())]
+    model = tiny_checkpoint(family, tmp_path)
+    runners = [make_runner(model, ops, blocks=42) for ops in (CudaOps(0), ReferenceOps())]
     rng = random.Random(0)
     settings = [
         {"sampling": Sampling()},
@@ -97,7 +96,7 @@ def test_any_mix_of_rows_gives_the_tokens_of_the_reference(card, llama, monkeypa
         for s in rng.sample(range(6), rng.randint(1, 6)):
             if tokens := texts[s][computed[s] : computed[s] + rng.choice([1, 1, 1, 2, 4, 4])]:
                 owned = blocks[s][: (computed[s] + len(tokens) + 15) // 16]
-                rows.append(Row(s, computed[s], tokens, owned, rng.randint(0, len(tokens))))
+                rows.append(Row(s, computed[s], tokens, owned, rng.randint(0, len(tokens)), slot=s))
                 computed[s] += len(tokens)
         card.replays = card.synchronisations = 0
         actual, expected = (runner.sample(rows, None, histories) for runner in runners)
@@ -117,28 +116,6 @@ def test_any_mix_of_rows_gives_the_tokens_of_the_reference(card, llama, monkeypa
 def flatten(value):
     nested = isinstance(value, list | tuple)
     return [number for item in value for number in flatten(item)] if nested else [value]
-
-
-class ThreadRanks:
-    """Two ranks in one process. A collective that only one of them makes times out."""
-
-    size = 2
-
-    def __init__(self, rank, barrier, offered):
-        self._rank, self._barrier, self._offered = rank, barrier, offered
-
-    def broadcast(self, x):
-        return self._combine(x, lambda first, second: first.clone())
-
-    def reduce(self, x):
-        return self._combine(x, torch.add)
-
-    def _combine(self, x, combine):
-        self._offered[self._rank] = x
-        self._barrier.wait()
-        result = combine(*self._offered)
-        self._barrier.wait()
-        return x.copy_(result)
 
 
 def test_ranks_reduce_between_graphs_and_warm_up_alone(card, llama):

@@ -67,13 +67,18 @@ class Process:
 
 
 class Simulation:
-    def __init__(self, seed, stages, *, faults=0, poison=False, stage_type=Stage):
+    def __init__(self, seed, stages, *, faults=0, poison=False, stage_type=Stage, model="plain"):
         self.random = rng = random.Random(seed)
         self.faults, self.faults_left, self.stage_type = faults, faults, stage_type
         self.blocks, self.max_running = rng.choice([6, 8, 12, 40]), rng.choice([3, 5, 32])
-        self.spec = symbolic.make_spec()
-        placer = symbolic.make_placer(self.spec, kv_cache_tokens=self.blocks * BLOCK_TOKENS)
-        policy = Policy(self.max_running, 100, rng.random() < 0.7, rng.random() < 0.7)
+        self.spec = symbolic.MODELS[model]
+        placer = symbolic.make_placer(
+            self.spec,
+            kv_cache_tokens=self.blocks * BLOCK_TOKENS,
+            max_running=3 if self.spec.is_recurrent else 256,  # which bounds its slots
+        )
+        shortcuts = [rng.random() < 0.7 and not self.spec.is_recurrent for _ in range(2)]
+        policy = Policy(self.max_running, 100, *shortcuts)
         self.engine = Engine(policy, placer.context)
         stage_policy = StagePolicy(placer, rng.choice([stages, "auto"]), stages)
         self.control = Control(self.engine, stage_policy, self, 1, note=lambda _: None)
@@ -120,6 +125,7 @@ class Simulation:
         scheduler = self.engine.scheduler
         assert not scheduler.in_flight, "hang: a step never came back"
         scheduler.kv.pool.audit()
+        assert not (scheduler.kv.slots and scheduler.kv.slots.used), "a slot leaked"
         assert scheduler.kv.pool.used == scheduler.running_sequences == self.engine.queued == 0
         for assignment in self.control.active.layout.assignments():
             stage = self.processes[assignment.worker].stage
@@ -253,10 +259,17 @@ class Simulation:
         later = plan.layout.groups[assignment.stage + 1 :]
         process.epoch, process.link_up = plan.epoch, True
         process.next = later[0][0] if later else None
-        process.stage = self.stage_type(SymbolicCompute(), process.counters, last=not later)
+        process.stage = self.stage_type(
+            SymbolicCompute(self.spec), process.counters, last=not later
+        )
         tokens = largest_step(plan.layout.placement.step_tokens, self.max_running, 0)
         sizes = self.blocks, tokens, self.max_running, self.blocks * BLOCK_TOKENS
-        process.bounds = Bounds(self.spec, *sizes, takes_activations=assignment.stage > 0)
+        process.bounds = Bounds(
+            self.spec,
+            *sizes,
+            takes_activations=assignment.stage > 0,
+            slots=plan.layout.placement.slots,
+        )
         self._tell(
             process, partial(self.control.assigned, assignment.worker, plan.epoch, self.blocks)
         )

@@ -4,7 +4,17 @@ from functools import reduce
 
 import numpy as np
 
-from ftcluster.spec import BLOCK_TOKENS, Attention, DenseMlp, Head, LayerSpec, ModelSpec
+from ftcluster.spec import (
+    BLOCK_TOKENS,
+    Attention,
+    DenseMlp,
+    GatedDeltaNet,
+    Head,
+    LayerSpec,
+    ModelSpec,
+    Norm,
+    Rotary,
+)
 from ftcluster.steps import Candidate, SampledToken
 from ftcoord.engine.placement import Placer
 
@@ -26,6 +36,27 @@ def make_spec(layers=LAYERS, *, hidden_size=1, heads=1, layer_values=1000, table
         head=Head(norm=None, tied=True),
         dtype="float32",
     )
+
+
+def _with_first_mixer(mixer):
+    spec = make_spec()
+    return spec.replace(layers=(spec.layers[0].replace(mixer=mixer), *spec.layers[1:]))
+
+
+RECURRENT = GatedDeltaNet(
+    key_heads=1,
+    value_heads=1,
+    key_size=8,
+    value_size=8,
+    convolution=1,
+    norm=Norm(kind="rms", eps=1),
+)
+_LONG = Rotary(frequencies=(1,), stride=1, long_frequencies=(2,), long_after=41)
+MODELS = {
+    "plain": make_spec(),
+    "recurrent": _with_first_mixer(RECURRENT),
+    "long": _with_first_mixer(make_spec().layers[0].mixer.replace(rotary=_LONG)),
+}
 
 
 def make_placer(spec, *, ranks=1, **settings):
@@ -62,15 +93,17 @@ class Crash(Exception):
 
 
 class SymbolicCompute:
-    def __init__(self, recurrent=False):
+    def __init__(self, spec):
         self.slots = {}  # (block, offset) to (the state before, the state after)
         self.states = {}  # by a row's slot, as a recurrent layer would keep them
-        self._recurrent = recurrent
+        self.long = {}  # (block, offset) to the kind of row that wrote it
+        self._recurrent, self._long_after = spec.is_recurrent, spec.long_after
 
     def copy_blocks(self, copies):
         for source, target in copies:
             for offset in range(BLOCK_TOKENS):
                 self.slots[target, offset] = self.slots.get((source, offset))
+                self.long[target, offset] = self.long.get((source, offset))
 
     def copy_states(self, copies):
         for source, target in copies:
@@ -81,11 +114,13 @@ class SymbolicCompute:
         for row in rows:  # as in a kernel, all rows write before any reads
             if POISON in row.tokens:
                 raise Crash
+            assert row.long or not 0 < self._long_after < row.end, "a long row with short keys"
             state = self._read(row, row.start - 1)[1] if row.start else 0
             if self._recurrent and row.start:
                 assert self.states[row.slot] == state, "stale state"
             for position, token in enumerate(row.tokens, row.start):
                 self.slots[self._slot(row, position)] = (state, state := fold(state, token))
+                self.long[self._slot(row, position)] = row.long
                 states.append(state)
             self.states[row.slot] = state
         for row in rows:
@@ -116,6 +151,7 @@ class SymbolicCompute:
     def _read(self, row, position):
         content = self.slots.get(self._slot(row, position))
         assert content, "read of a slot that was never written"
+        assert self.long[self._slot(row, position)] == row.long, "a key from the other table"
         return content
 
 

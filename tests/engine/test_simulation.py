@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ftcoord.engine import kv_manager
 from ftcoord.engine.kv_manager import KvManager
 from ftcoord.engine.scheduler import Scheduler
 from ftworker.stage import Stage
 from tests.engine.simulation import Simulation
+from tests.engine.symbolic import MODELS
 
 seeds, stages = st.integers(0, 2**32), st.integers(1, 8)
 examples = settings(max_examples=80, deadline=None, derandomize=True)
@@ -31,10 +33,17 @@ def test_a_request_that_crashes_stages_fails_alone(seed, stages, faults):
     Simulation(seed, stages, faults=faults, poison=True).run()
 
 
+@examples
+@given(seeds, stages, st.integers(0, 4), st.sampled_from(["recurrent", "long"]))
+def test_recurrent_states_and_sequences_that_outgrow_their_keys(seed, stages, faults, model):
+    Simulation(seed, stages, faults=faults, model=model).run()
+
+
 @pytest.mark.slow
 def test_many_more_schedules():
     for seed in range(800):
-        Simulation(seed, 1 + seed % 8, faults=seed % 7, poison=seed % 5 == 0).run()
+        model = list(MODELS)[seed % len(MODELS)]
+        Simulation(seed, 1 + seed % 8, faults=seed % 7, poison=seed % 5 == 0, model=model).run()
 
 
 def run_until_caught(**options):
@@ -65,6 +74,18 @@ def test_it_catches_beams_that_write_to_a_block_they_have_not_copied(monkeypatch
     monkeypatch.setattr(KvManager, "advance", lambda self, sequence, _: advance(self, sequence, []))
     with pytest.raises(AssertionError, match=r"stale block|never written"):
         run_until_caught()
+
+
+def test_it_catches_beams_that_share_a_recurrent_state(monkeypatch):
+    monkeypatch.setattr(KvManager, "unshare_state", lambda *_: None)
+    with pytest.raises(AssertionError, match="stale state"):
+        run_until_caught(model="recurrent")
+
+
+def test_it_catches_a_cache_hit_on_keys_from_the_other_table(monkeypatch):
+    monkeypatch.setattr(kv_manager, "_key", lambda tokens, block, _: tokens.key(block))
+    with pytest.raises(AssertionError, match="the other table"):
+        run_until_caught(model="long")
 
 
 def test_its_schedules_reach_the_hard_cases(monkeypatch):

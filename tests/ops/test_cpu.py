@@ -176,8 +176,9 @@ def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
 
 def test_a_worker_will_not_serve_on_a_kernel_that_is_slightly_wrong():
     class Skewed(CpuOps):
-        def attend(self, query, cache, paging, scale, window=0, slopes=None):
-            return super().attend(query, cache, paging, 1.01 * scale, window, slopes)
+        def attend(self, query, cache, paging, scoring, value_size=0):
+            skewed = scoring._replace(scale=1.01 * scoring.scale)
+            return super().attend(query, cache, paging, skewed, value_size)
 
     check(CpuOps(1))
     with pytest.raises(UserError, match="gives wrong results"):

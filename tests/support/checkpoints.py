@@ -1,28 +1,16 @@
-"""Tiny random checkpoints, transformers as the reference, and a decoder run in this process."""
+"""Tiny random checkpoints, and transformers as the reference."""
 
-from array import array
 from copy import deepcopy
-from functools import lru_cache, partial
-from itertools import pairwise
+from functools import lru_cache
 from pathlib import Path
 
-import grpc
 import tokenizers
 import torch
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ftcluster.sampling import Sampling
-from ftcluster.shards import Role
-from ftcluster.spec import blocks_for
-from ftcluster.steps import Row, SequenceStart
 from ftcoord.checkpoints import open_checkpoint
 from ftcoord.config import Config
-from ftworker.history import History
-from ftworker.model.decoder import Decoder
-from ftworker.model.loader import Loader
-from ftworker.model.runner import Alone, Runner
-from ftworker.weights import WeightStore
 
 # The tiny tokenizer: ids 0 to 255 are the bytes, 256 to 508 are merges, and then come these.
 # The models' tables have eight more rows than the tokenizer has ids, as real ones often do.
@@ -97,6 +85,7 @@ TINY_CONFIGS = {
         "hidden_size_per_layer_input": 10,
         "vocab_size_per_layer_input": VOCAB_SIZE,
     },
+    "gemma4_unified_text": _GEMMA | {"global_head_dim": 40, "attention_k_eq_v": True},
     "glm4_moe": _ODD | _GROUPED_EXPERTS,
     "glm": _LLAMA | {"head_dim": 16},
     "glm4": _LLAMA | {"head_dim": 16},
@@ -221,60 +210,3 @@ def reference_scores(model, ids):
 def open_model(model, **settings):
     """The Checkpoint of a name or a folder, under any further keys of cluster.yaml."""
     return open_checkpoint(Config(model=str(model), **settings), lambda _: None)
-
-
-def load_decoder(checkpoint, ops, role):
-    with grpc.insecure_channel("127.0.0.1:0") as unused:  # the files are visible
-        read = partial(WeightStore(unused, (), Path()).read, checkpoint.manifest)
-        decoder = Decoder(ops, checkpoint.spec)
-        decoder.load(Loader(ops, checkpoint.spec, role, read))
-    return decoder
-
-
-class LocalModel:
-    """A checkpoint on the given Ops, as a pipeline of Runners in this process."""
-
-    def __init__(self, model, ops, *, stages=1, max_context=256, **settings):
-        self.checkpoint = open_model(model, **settings)
-        self.spec, self.blocks = self.checkpoint.spec, blocks_for(max_context)
-        allowed = self.spec.cuts
-        cuts = sorted({allowed[(len(allowed) - 1) * n // stages] for n in range(stages + 1)})
-        self.decoders = [
-            load_decoder(self.checkpoint, ops, Role(range(*cut))) for cut in pairwise(cuts)
-        ]
-        limits = {"step_tokens": max_context, "step_rows": 1, "max_context": max_context}
-        self.runners = [
-            Runner(decoder, blocks=self.blocks, ranks=Alone(), slots=1, **limits)
-            for decoder in self.decoders
-        ]
-
-    def scores(self, ids):
-        """The log-probability of each of the ids but the first."""
-        tokens, blocks = array("i", ids), array("i", range(self.blocks))
-        row = Row(0, 0, tokens[:-1], blocks, samples=len(ids) - 1, long=self._is_long(ids))
-        return [sample.logprob for sample in self._step(row, tokens, len(ids))]
-
-    def greedy(self, prompt_ids, n):
-        """The next n tokens and their log-probabilities, past any end id."""
-        tokens, logprobs, computed = array("i", prompt_ids), [], 0
-        blocks, marks = array("i", range(self.blocks)), self.spec.prefix_marks
-        span = marks.span_of(tokens) if marks else ()
-        for _ in range(n):
-            if len(tokens) == self.spec.long_after + 1:
-                computed = 0
-            row = Row(0, computed, tokens[computed:], blocks, 1, *span, long=self._is_long(tokens))
-            [sample] = self._step(row, tokens, len(prompt_ids))
-            computed = len(tokens)
-            tokens.append(sample.token)
-            logprobs.append(sample.logprob)
-        return tokens[len(prompt_ids) :].tolist(), logprobs
-
-    def _is_long(self, tokens):
-        return len(tokens) > self.spec.long_after > 0
-
-    def _step(self, row, tokens, prompt_length):
-        history = History(SequenceStart(0, tokens[:], prompt_length, Sampling()))
-        activations = None
-        for runner in self.runners[:-1]:
-            activations = runner.forward([row], activations)
-        return self.runners[-1].sample([row], activations, {0: history})

@@ -11,11 +11,23 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import TINY_CONFIGS, tiny_checkpoint
+from tests.support.gguf_layout import add_settings, tensors_of
 
 ARCHITECTURES = {
     **{name: name for name in ("bloom", "glm4", "gpt2", "llama", "phi3", "qwen2", "qwen3")},
+    **{name: name for name in ("granite", "granitemoe")},
+    "deepseek_v3": "deepseek2",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "glm": "chatglm",
+    "glm4_moe": "glm4moe",
+    "gpt_oss": "gpt-oss",
+    "ministral3": "mistral3",
+    "mixtral": "llama",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_moe": "qwen3moe",
     "gpt_neox": "gptneox",
     "mistral": "llama",
 }
@@ -33,13 +45,33 @@ QUANTISED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", *_FLOAT16_FIELDS]
 EVERY_TYPE = [*QUANTISED, "F32", "F16", "BF16"]
 
 
+# What takes the place of each size that a family's tiny config has.
+_WIDE = {
+    "hidden_size": 256,
+    "n_embd": 256,
+    "intermediate_size": 512,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 256,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 256,
+    "v_head_dim": 64,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
+
+
 def wide_checkpoint(family, folder, layers=3, **settings):
     """A tiny checkpoint whose rows are whole blocks of any type."""
-    gpt = {"n_embd": 256, "n_layer": layers}
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": layers}
-    sizes |= {"head_dim": 64} if family in ("glm", "glm4", "qwen3") else {}
-    sizes = {"gpt2": gpt, "bloom": {"hidden_size": 256, "n_layer": layers}}.get(family, sizes)
-    return tiny_checkpoint(family, folder, **sizes | settings)
+    tiny = TINY_CONFIGS[family] | settings
+    sizes = {key: size for key, size in _WIDE.items() if tiny.get(key)}
+    if "layer_types" not in settings:
+        sizes["n_layer" if "n_layer" in tiny else "num_hidden_layers"] = layers
+        sizes |= {"layer_types": tiny["layer_types"][:layers]} if "layer_types" in tiny else {}
+    return tiny_checkpoint(family, folder, **settings | sizes)
 
 
 def quantise(values, kind, random):
@@ -69,25 +101,23 @@ def write_gguf(folder, path, types=("F32",), *, parts=1, edit=lambda writer: Non
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
-    [number] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    parameters = dict(model.named_parameters())
-    most = -(-len(parameters) // parts) if parts > 1 else 0
+    tensors = list(tensors_of(model, architecture))
+    most = -(-len(tensors) // parts) if parts > 1 else 0
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=most)
-    _add_settings(writer, model)
+    add_settings(writer, model)
     add_tokenizer(writer, folder, "gpt-2", config.vocab_size)
 
     kinds, random = itertools.cycle(types), np.random.default_rng(0)
-    for name, parameter in parameters.items():
-        is_conv1d = architecture == "gpt2" and ".c_" in name and parameter.ndim == 2
-        values = parameter.detach().numpy().T if is_conv1d else parameter.detach().numpy()
-        rows = _row_order(config, name, len(values))
-        kind = next(kinds) if values.ndim == 2 and "wpe" not in name else "F32"
-        data = quantise(values[rows], kind, random)
-        values[rows] = gguf.dequantize(data, Type[kind])
-        spellings = (name, name.removeprefix("transformer."))
-        found = (names.get_name(each, try_suffixes=(".weight", ".bias")) for each in spellings)
-        writer.add_tensor(next(filter(None, found)), data, raw_dtype=Type[kind])
+    for name, values, places, stored in tensors:
+        if stored is not None:
+            writer.add_tensor(name, np.ascontiguousarray(stored))
+            continue
+        kind = next(kinds)
+        if places.shape[-1] % gguf.GGML_QUANT_SIZES[Type[kind]][0]:
+            kind = "F16"  # as llama.cpp falls back
+        data = quantise(values[places.reshape(-1, places.shape[-1])], kind, random)
+        values[places] = gguf.dequantize(data, Type[kind]).reshape(places.shape)
+        writer.add_tensor(name, data.reshape(*places.shape[:-1], -1), raw_dtype=Type[kind])
     model.save_pretrained(folder)
     edit(writer)
     return finish(writer)
@@ -99,57 +129,6 @@ def finish(writer):
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(Path(writer.path))[0]
-
-
-def _row_order(config, name, count):
-    rows, heads = np.arange(count), config.num_attention_heads
-    if "query_key_value" in name:  # all the queries, then all the keys, then all the values
-        return rows.reshape(heads, 3, -1).swapaxes(0, 1).ravel()
-    if ARCHITECTURES[config.model_type] == "llama" and ("q_proj" in name or "k_proj" in name):
-        return rows.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
-    return rows
-
-
-def _add_settings(writer, model):
-    config, values = model.config, model.config.to_dict()
-    heads = config.num_attention_heads
-    head_size = values.get("head_dim") or config.hidden_size // heads
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(getattr(config, "max_position_embeddings", 2048))
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(values.get("num_key_value_heads", heads))
-    if "head_dim" in values:
-        writer.add_key_length(head_size)
-    if "rms_norm_eps" in values:
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    else:
-        writer.add_layer_norm_eps(values.get("layer_norm_eps") or config.layer_norm_epsilon)
-    if "use_parallel_residual" in values:
-        writer.add_parallel_residual(config.use_parallel_residual)
-    if config.model_type == "phi3":
-        writer.add_sliding_window(config.sliding_window or 0)
-    if rope := values.get("rope_parameters"):
-        _add_rope(writer, model, rope, int(head_size * rope.get("partial_rotary_factor", 1)))
-
-
-def _add_rope(writer, model, rope, channels):
-    writer.add_rope_dimension_count(channels)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    kind = rope["rope_type"]
-    if kind in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if kind in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if kind == "llama3":
-        plain = rope["rope_theta"] ** -(np.arange(0, channels, 2) / channels)
-        divisors = plain / model.model.rotary_emb.inv_freq.numpy()
-        writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
-    if kind == "longrope":
-        writer.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
-        for length in ("long", "short"):
-            writer.add_tensor(f"rope_factors_{length}.weight", np.float32(rope[f"{length}_factor"]))
 
 
 def add_tokenizer(writer, source, splitting, size=None):

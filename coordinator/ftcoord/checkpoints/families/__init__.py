@@ -23,6 +23,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "deepseek_v3": deepseek.deepseek_v3,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4_unified,
     "glm": llama.glm,
     "glm4": llama.glm4,
     "glm4_moe": deepseek.glm4_moe,
@@ -56,6 +57,7 @@ class Wrapper(NamedTuple):
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", tied=True),
     "gemma4": Wrapper("gemma4_text", tied=True),
+    "gemma4_unified": Wrapper("gemma4_unified_text", tied=True),
     "mistral3": Wrapper("mistral", tied=True),
     "qwen3_5": Wrapper("qwen3_5_text", tied=False),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", tied=False),

@@ -129,6 +129,11 @@ def gemma4(config: Settings) -> Architecture:
     )
 
 
+def gemma4_unified(config: Settings) -> Architecture:
+    config = config.over({"max_position_embeddings": 262_144, "sliding_window": 1024})
+    return gemma4(config.updated({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
+
+
 def embedding_of(hidden: int, norm: Norm, layers: int = 0, input_size: int = 0) -> Embedding:
     """A layer's input is (norm(source(x) / √hidden) + √size * table[token]) / √2."""
     inputs = LayerInputs(

@@ -45,10 +45,10 @@ def _choose(repository: Repository) -> str:
     trouble = "several GGUF files" if matches else "no GGUF file"
     trouble += f" for {choice}" if choice else ""
     listed = ", ".join((matches or models)[:_MOST_LISTED])
-    cure = f"add a colon to `model`, and the end of one's name (such as :Q4_K_M) or all of it: {listed}"
+    cure = "add a colon to `model`, and the end of one's name (such as :Q4_K_M) or all of it"
     if matches:
-        raise UserError(f"{repository} has {trouble}; {cure}")
-    raise repository.lacking(f"has {trouble}", cure)
+        raise UserError(f"{repository} has {trouble}; {cure}: {listed}")
+    raise repository.lacking(f"has {trouble}", f"{cure}: {listed}")
 
 
 def _models(repository: Repository) -> list[str]:

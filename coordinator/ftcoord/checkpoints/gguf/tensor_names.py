@@ -71,7 +71,6 @@ _OTHERWISE = [
     ("output", "ssm_out"),
     ("beta alpha", "ssm_beta_alpha"),
     ("mlp_norm", "post_attention_norm"),
-    ("gate up", "ffn_up"),
     ("experts.*.gate up", "ffn_gate_up_exps[*]"),
 ]
 
@@ -91,7 +90,7 @@ def _names(file: Description, scope: str) -> dict[str, str]:
         return file.has(f"{scope}.{module.removesuffix('[*]')}")
 
     names = dict(_LAYER)
-    for key, module in _OTHERWISE:
+    for key, module in _OTHERWISE + ([("gate up", "ffn_up")] if file.row.gated else []):
         within, dot, fused = key.rpartition(".")
         usual = [within + dot + part for part in fused.split()]
         if has(module) and names.keys() >= set(usual) and not has(names[usual[0]]):

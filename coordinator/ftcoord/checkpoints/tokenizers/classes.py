@@ -5,15 +5,18 @@ The tests hold every row here against the installed transformers.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from ftcoord.checkpoints.settings import Settings
+from ftcoord.checkpoints.tokenizers.splitting import SPLITTINGS
 
 GENERIC = "TokenizersBackend"
 _GPT2, _NEOX, _LLAMA = "GPT2Tokenizer", "GPTNeoXTokenizer", "LlamaTokenizer"
 _QWEN2, _GEMMA = "Qwen2Tokenizer", "GemmaTokenizer"
+_QWEN35 = "Qwen3_5Tokenizer"
 
 # The class that transformers registers for a model_type, if any. It loads all other types itself.
 REGISTERED: Mapping[str, str | None] = {
@@ -24,16 +27,14 @@ REGISTERED: Mapping[str, str | None] = {
     **dict.fromkeys(["gpt2", "gptj", "opt"], _GPT2),
     **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"], _QWEN2),
     **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], _GEMMA),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN35),
     "gpt_neox": _NEOX,
 }
-_OVERRULING = ("qwen2",)  # whose registered class counts, whatever the checkpoint declares
+# Whose registered class counts, whatever the checkpoint declares.
+_OVERRULING = ("qwen2", "qwen3_5", "qwen3_5_moe")
 _ALSO_GENERIC = ("PreTrainedTokenizer", "BloomTokenizer")
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class TokenizerClass(NamedTuple):
@@ -80,9 +81,9 @@ def _neox(backend: Tokenizer, config: Settings) -> None:
     backend.normalizer = normalizers.NFC()
 
 
-def _qwen2(backend: Tokenizer, config: Settings) -> None:
+def _qwen(splitting: str, backend: Tokenizer, config: Settings) -> None:
     adds_space = config.flag("add_prefix_space", False)
-    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    words = pre_tokenizers.Split(Regex(*SPLITTINGS[splitting].patterns), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=False)
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
@@ -117,13 +118,15 @@ def _tokens(**roles: str | None) -> dict[str, str | None]:
 
 
 _END = "<|endoftext|>"
+_QWEN_TOKENS = _tokens(eos=_END, unk=_END, pad=_END)
 CLASSES: Mapping[str, TokenizerClass] = {
     GENERIC: TokenizerClass(),
     _GPT2: TokenizerClass(_gpt2, _tokens(bos=_END, eos=_END, unk=_END, pad=None)),
     _NEOX: TokenizerClass(
         _neox, _tokens(bos=_END, eos=_END, unk=_END, pad="<|padding|>"), frames=False
     ),
-    _QWEN2: TokenizerClass(_qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_special=True),
+    _QWEN2: TokenizerClass(partial(_qwen, "qwen2"), _QWEN_TOKENS, resets_special=True),
+    _QWEN35: TokenizerClass(partial(_qwen, "qwen35"), _QWEN_TOKENS),
     _LLAMA: TokenizerClass(_llama, _tokens(bos="<s>", eos="</s>", unk="<unk>")),
     _GEMMA: TokenizerClass(
         _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
