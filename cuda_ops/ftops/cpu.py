@@ -77,7 +77,7 @@ class CpuOps(Ops):
     @contextmanager
     def recording(self, inputs: Sequence[Tensor]) -> Iterator[Tape]:
         """Note every kernel call. An op does nothing else but allocate, so that is all its work."""
-        tape, plain = Tape(inputs, self._constants), self._kernels
+        tape, plain = Tape(inputs, self._constants, self._library.chain), self._kernels
         self._kernels = {name: tape.noting(each, kernel=True) for name, each in plain.items()}
         self._empty = tape.empty
         try:

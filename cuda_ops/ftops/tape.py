@@ -1,13 +1,14 @@
 """The kernel calls of a function, noted once and then made again on any number of tokens.
 
 Every kernel streams weights through the caches, so the Python between two of them always runs
-cold, while memory and the other threads idle. A tape leaves next to none of it.
+cold, while memory and the other threads idle. A tape makes each run of them in one native call.
 """
 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import tvm_ffi
@@ -15,12 +16,26 @@ from torch import Tensor, UntypedStorage
 
 T = TypeVar("T")
 
-_Call = tuple[Callable[..., object], list[int]]  # the arguments are places in a list of values
 _Identity = tuple[int, torch.Size]
+# Joins kernels, their arguments and the places of their variables into one native function.
+Chain = Callable[..., Callable[[Any], None]]
 
 
 class UnknownTensor(Exception):
     pass
+
+
+class _Call(NamedTuple):
+    function: Callable[..., object]
+    arguments: list[Any]  # with None for each variable
+    variables: list[tuple[int, int]]  # an argument's place, and the number of its variable
+    is_kernel: bool
+
+    def make(self, tensors: Sequence[Tensor]) -> None:
+        arguments = self.arguments.copy()
+        for place, variable in self.variables:
+            arguments[place] = tensors[variable]
+        self.function(*arguments)
 
 
 class Tape:
@@ -30,15 +45,15 @@ class Tape:
     it passes must lie in one of the `constants`, since a replay would pass the very same again.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], constants: Container[UntypedStorage]) -> None:
-        self._constants = constants
+    def __init__(
+        self, inputs: Sequence[Tensor], constants: Container[UntypedStorage], chain: Chain
+    ) -> None:
+        self._constants, self._chain = constants, chain
         self._calls: list[_Call] = []
-        # What the calls take. Each input and buffer has two places, which `replay` fills: one
-        # for its tensor, and the next for the handle that a kernel is quicker to read.
-        self._values: list[Any] = []
-        self._places: dict[_Identity, int] = {}  # of inputs and buffers
-        self._inputs = [self._add_variable(tensor) for tensor in inputs]
-        self._buffers: dict[int, tuple[int, ...]] = {}  # the shape of a row, by place
+        # The variables are the inputs, and then the buffers.
+        self._variables = {_identity(tensor): number for number, tensor in enumerate(inputs)}
+        self._input_count = len(inputs)
+        self._buffers: list[tuple[int, ...]] = []  # the shape of a row
         self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
     def empty(self, *shape: int) -> Tensor:
@@ -46,7 +61,8 @@ class Tape:
         spare = self._spare[shape]
         if not spare:
             spare.append(torch.empty(shape))
-            self._buffers[self._add_variable(spare[0])] = shape[1:]
+            self._variables[_identity(spare[0])] = self._input_count + len(self._buffers)
+            self._buffers.append(shape[1:])
         buffer = spare.pop()
         lent = buffer.detach()
         weakref.finalize(lent, spare.append, buffer)
@@ -56,44 +72,50 @@ class Tape:
         """The function, noting each call. A replay ignores what it returns."""
 
         def noted(*arguments: Any) -> T:
-            self._calls.append((function, [self._place(each, kernel) for each in arguments]))
+            self._calls.append(self._note(function, arguments, kernel))
             return function(*arguments)
 
         return noted
 
     def finish(self, result: Tensor) -> None:
-        self._result = self._places[_identity(result)]
+        self._result = self._variables[_identity(result)]
         self._spare.clear()
+        self._steps: list[_Call | Callable[[Any], None]] = []
+        for are_kernels, calls in groupby(self._calls, lambda call: call.is_kernel):
+            if are_kernels:
+                kernels, arguments, variables, _ = zip(*calls, strict=True)
+                self._steps.append(self._chain(kernels, arguments, variables))
+            else:
+                self._steps += calls
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
-        values, tokens = self._values.copy(), len(inputs[0])
-        buffers = [(place, torch.empty(tokens, *row)) for place, row in self._buffers.items()]
-        for place, tensor in (*zip(self._inputs, inputs, strict=True), *buffers):
-            values[place : place + 2] = tensor, tvm_ffi.from_dlpack(tensor)
-        value = values.__getitem__
-        for function, places in self._calls:
-            function(*map(value, places))
-        result: Tensor = values[self._result]
-        return result
+        tokens = len(inputs[0])
+        tensors = [*inputs, *(torch.empty(tokens, *row) for row in self._buffers)]
+        handles = tvm_ffi.Array(map(tvm_ffi.from_dlpack, tensors))
+        for step in self._steps:
+            if isinstance(step, _Call):
+                step.make(tensors)
+            else:
+                step(handles)
+        return tensors[self._result]
 
-    def _add_variable(self, tensor: Tensor) -> int:
-        place = self._places[_identity(tensor)] = len(self._values)
-        self._values += None, None
-        return place
-
-    def _place(self, argument: Any, kernel: bool) -> int:
-        if isinstance(argument, Tensor):
-            if (place := self._places.get(_identity(argument))) is not None:
-                return place + kernel
-            if argument.untyped_storage() not in self._constants:
+    def _note(self, function: Callable[..., object], given: Sequence[Any], kernel: bool) -> _Call:
+        call = _Call(function, list(given), [], kernel)
+        for place, argument in enumerate(given):
+            if not isinstance(argument, Tensor):
+                continue
+            if (variable := self._variables.get(_identity(argument))) is not None:
+                call.arguments[place] = None
+                call.variables.append((place, variable))
+            elif argument.untyped_storage() not in self._constants:
                 raise UnknownTensor(
                     f"a taped function passed a tensor of shape {list(argument.shape)} that is "
                     "no input, no op's result and no constant: compute it with an op, or make it "
                     "with Ops.constant"
                 )
-            argument = tvm_ffi.from_dlpack(argument) if kernel else argument
-        self._values.append(argument)
-        return len(self._values) - 1
+            elif kernel:
+                call.arguments[place] = tvm_ffi.from_dlpack(argument)
+        return call
 
 
 def _identity(tensor: Tensor) -> _Identity:

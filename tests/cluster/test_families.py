@@ -92,7 +92,7 @@ def test_beams_copy_their_recurrent_states_also_across_ranks(cluster, tmp_path):
         num_beams=4,
         num_return_sequences=4,
         max_new_tokens=10,
-        eos_token_id=[],
+        eos_token_id=None,
     )
     answer = cluster.inference.Generate(request(prompt, max_new_tokens=10, beam_width=4, n=4))
     assert [list(each.token_ids) for each in answer.outputs] == beams[:, len(prompt) :].tolist()

@@ -81,11 +81,11 @@ def test_a_prompt_that_loses_its_cached_prefix_to_a_new_plan_is_cut_like_a_fresh
     assert chunks_to_the_end(engine) == fresh
 
 
-def test_a_lone_stage_has_its_next_chunk_waiting_unless_a_stream_would_miss_a_step():
+def test_a_lone_stage_has_large_chunks_waiting_unless_a_stream_would_miss_a_step():
     engine = engine_of(1, step_tokens=32)
-    submit(engine, range(64), new_tokens=100)
+    submit(engine, range(1000, 1256), new_tokens=100)
     steps = poll(engine)
-    assert len(steps) == 2
+    assert [len(step.rows[0].tokens) for step in steps] == [128, 128]
     for step in steps:
         answer(engine, step)
     submit(engine, range(100, 300))

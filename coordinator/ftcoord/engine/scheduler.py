@@ -14,6 +14,8 @@ from ftcoord.engine.kv_manager import KvManager, Sequence
 
 # A step costs little more than one pass over the weights while it has no more rows than this.
 _FREE_ROWS = 16
+# With no stream to hold up, a step takes so many times the tokens, up to where more gain nothing.
+_LONE_FACTOR, _ENOUGH_TOKENS = 4, 512
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,13 @@ class Pipeline:
     long_after: int = 0  # a sequence that outgrows this is computed again, as a long one
 
 
+def lone_budget(step_tokens: int) -> int:
+    return max(step_tokens, min(_LONE_FACTOR * step_tokens, _ENOUGH_TOKENS))
+
+
 def largest_step(step_tokens: int, max_running: int, longest_span: int) -> int:
     """The most tokens that a step can hold, since decodes and spans may overrun the budget."""
-    return max(step_tokens, max_running + BLOCK_TOKENS) + _FREE_ROWS + longest_span
+    return max(lone_budget(step_tokens), max_running + BLOCK_TOKENS) + _FREE_ROWS + longest_span
 
 
 # One job's part in a step that is on its way, with the job's first sequence. That is no longer
@@ -170,6 +176,8 @@ class Scheduler:
     def _add_prefills(self, step: Step, flights: list[Flight], admissions: int) -> None:
         """Fill what is left of the token budget, oldest prompt first."""
         budget = self.pipeline.step_tokens
+        if self.pipeline.stages == 1 and not self._decoding_sequences:
+            budget = lone_budget(budget)
         left = max(budget - len(step.rows), min(budget, BLOCK_TOKENS))  # decodes never starve it
         while left > 0:
             if not self._prefills:
@@ -179,7 +187,7 @@ class Scheduler:
             job = next(iter(self._prefills))
             (sequence,) = job.sequences
             start, ids = sequence.scheduled, sequence.tokens.ids
-            end = max(start + min(left, self._chunk(job)), job.state.request.span.length)
+            end = max(start + min(left, self._chunk(job, budget)), job.state.request.span.length)
             end = min(end, len(ids))
             samples = max(0, end - max(start, job.first_sampled))
             row = self._add_row(step, job, sequence, ids[start:end], samples)
@@ -189,14 +197,14 @@ class Scheduler:
             self._finish_prefill(job)
             left -= end - start
 
-    def _chunk(self, job: Job) -> int:
+    def _chunk(self, job: Job, budget: int) -> int:
         """With nothing else to do, cut a prompt so that it gets through the stages soonest.
 
         In n chunks, that takes (n + stages - 1) * (overhead + length / n) tokens' time.
         """
         pipeline, length = self.pipeline, self._prefills[job]
         if pipeline.stages == 1 or self._waiting:
-            return pipeline.step_tokens
+            return budget
         chunks = math.sqrt((pipeline.stages - 1) * length / pipeline.overhead_tokens)
         return math.ceil(length / max(1, round(chunks)))
 

@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 
-add_library(ftops_cpu_common OBJECT binding.cc binding_matrices.cc binding_mixers.cc linux.cc)
+add_library(ftops_cpu_common OBJECT binding.cc binding_matrices.cc binding_mixers.cc chain.cc
+            linux.cc)
 target_link_libraries(ftops_cpu_common PRIVATE tvm_ffi::header)
 
 set(sources attention.cc delta_rule.cc experts.cc linear.cc pack.cc pool.cc rotary.cc rows.cc

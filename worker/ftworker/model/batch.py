@@ -19,6 +19,11 @@ from ftops.ops import Paging, Rotation
 Reduce = Callable[[Tensor], Tensor]
 
 
+def unreduced(x: Tensor) -> Tensor:
+    """The Reduce of a stage of one rank."""
+    return x
+
+
 class Indices(NamedTuple):
     """A batch while it is still on the host. `Batch` and `Paging` describe the fields."""
 

@@ -11,7 +11,14 @@ from ftcluster.steps import Activations, Row, SampledToken
 from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
-from ftworker.model.batch import Batch, SampledPositions, index_rows, sampled_rows, sampled_tokens
+from ftworker.model.batch import (
+    Batch,
+    SampledPositions,
+    index_rows,
+    sampled_rows,
+    sampled_tokens,
+    unreduced,
+)
 from ftworker.model.capacity import fit_blocks, largest_step
 from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
@@ -39,8 +46,7 @@ class Alone:
     def broadcast(self, x: Tensor) -> Tensor:
         return x
 
-    def reduce(self, x: Tensor) -> Tensor:
-        return x
+    reduce = staticmethod(unreduced)
 
 
 class Runner:
@@ -127,7 +133,7 @@ class Runner:
             return graph.replay(x, reduce).index_select(0, sampled)
         x = self._earlier.forward(x, batch, reduce)
         kept = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
-        return self._last.forward(x, batch, reduce if len(sampled) else Alone().reduce, kept)
+        return self._last.forward(x, batch, reduce if len(sampled) else unreduced, kept)
 
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))

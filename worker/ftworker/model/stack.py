@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ftops.cpu import CpuOps
 from ftops.tape import Tape
-from ftworker.model.batch import Batch, Context, Reduce, SampledPositions
+from ftworker.model.batch import Batch, Context, Reduce, SampledPositions, unreduced
 from ftworker.model.decoder import Decoder
 
 
@@ -61,7 +61,11 @@ class Stack:
         if self._tape:
             return self._tape.replay(variables)
         with ops.recording(variables) as tape:
-            x = run(x, tape.noting(reduce), tape.noting(self._progressed))
+            x = run(
+                x,
+                reduce if reduce is unreduced else tape.noting(reduce),
+                tape.noting(self._progressed),
+            )
         tape.finish(x)
         self._tape = tape
         return x

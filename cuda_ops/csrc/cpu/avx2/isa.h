@@ -42,6 +42,13 @@ inline void Store(Bfloat16* p, Vec x) {
 }
 inline void Store(Half* p, Vec x) { Store128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+inline void Store(int8_t* p, Vec x) {  // GCC narrows lane by lane
+  const __m256i all = _mm256_cvttps_epi32(x);
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  _mm_storeu_si64(p, _mm_packs_epi16(words, words));
+}
+
 inline IntVec Widen(const int8_t* p) { return IntVec(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
 inline IntVec Widen(const uint8_t* p) { return IntVec(_mm256_cvtepu8_epi32(_mm_loadu_si64(p))); }
 inline BitVec WidenToWords(const int8_t* p) { return BitVec(_mm256_cvtepi8_epi16(Load128(p))); }

@@ -34,6 +34,8 @@ template <class Plain>
 void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<Plain>& token) {
   const int centre = Centre(scheme);
   const auto is_low = (LaneIndices() & 2) == 0;
+  const int run_shift = std::countr_zero(unsigned(run));
+  const int group_shift = std::countr_zero(unsigned(scheme.group));
   std::ranges::fill(token.sums, 0);
   for (int first = 0, block = 0; first < length; first += scheme.block, ++block) {
     const int end = std::min(first + scheme.block, length);
@@ -52,8 +54,8 @@ void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<
         sum += integers;
       }
       const int32_t all = ReduceSum(sum), low = centre ? ReduceSum(is_low ? sum : 0) : 0;
-      token.starts[at / run] = Runs<Plain>::StartOf(-centre * low, -centre * (all - low));
-      token.sums[at / scheme.group] -= scale * all;
+      token.starts[at >> run_shift] = Runs<Plain>::StartOf(-centre * low, -centre * (all - low));
+      token.sums[at >> group_shift] -= scale * all;
     }
   }
 }
