@@ -2,9 +2,10 @@
 //
 //   W[n][k] ≈ scale[n][b] * factor[n][g] * code[n][k] - minimum[n][b] * offset[n][g]
 //
-// Each group's step and lowest value are fitted by least squares from several starts, with the
-// large weights counting for more, since a model leans on those. They are then rounded to a byte
-// each, and the codes chosen anew.
+// Each group's grid has a point at zero. Models put their largest activations on weights that are
+// next to nothing, and any other grid would give those an error of up to half a step. The step is
+// fitted by least squares from several starts. It is then rounded to a byte, and the codes chosen
+// anew.
 
 #include <cmath>
 
@@ -14,7 +15,7 @@
 namespace ftops::quantised {
 namespace {
 
-constexpr int kGroups = kInt4Block / kInt4Group, kVecs = kInt4Group / kLanes;
+constexpr int kGroups = kInt4Block / kInt4Group;
 // Into how many a group's range is cut, for each start of the fit.
 constexpr float kSteps[] = {13.8f, 14.2f, 14.6f, 15, 15.4f, 15.8f, 16.2f};
 
@@ -28,47 +29,31 @@ struct Grid {
   float step, depth;
 };
 
-// One step of weighted least squares from a grid's codes, and the error that is left after it.
-std::pair<Grid, float> Refit(const Grid& grid, const Vec* w, const Vec* weights, float total,
-                             float mean) {
-  Vec codes = {}, squares = {}, products = {};
-  for (int v = 0; v < kVecs; ++v) {
-    const Vec code = grid.Codes(w[v]), weighted = code * weights[v];
-    codes += weighted;
-    squares = Fma(weighted, code, squares);
-    products = Fma(weighted, w[v] - mean, products);
+Grid Fit(const float* w) {
+  Vec highest = {}, deepest = {};
+  for (int k = 0; k < kInt4Group; k += kLanes) {
+    highest = Max(Load(w + k), highest);
+    deepest = Max(-Load(w + k), deepest);
   }
-  const float mean_code = ReduceSum(codes) / total, product = ReduceSum(products);
-  const float variation = ReduceSum(squares) - total * mean_code * mean_code;
-  const float step = product / variation, depth = step * mean_code - mean;
-  if (!(variation > 1e-3f * total && depth >= 0)) return {grid, kInfinity};  // as stored
-  return {{step, depth}, -step * product};                                   // but for a constant
-}
-
-Grid Fit(const float* values) {
-  Vec w[kVecs], weights[kVecs], highest = {}, deepest = {}, squares = {}, totals = {}, sums = {};
-  for (int v = 0; v < kVecs; ++v) {
-    w[v] = Load(values + v * kLanes);
-    highest = Max(w[v], highest);
-    deepest = Max(-w[v], deepest);
-    squares = Fma(w[v], w[v], squares);
-  }
-  const float typical = std::sqrt(ReduceSum(squares) / kInt4Group);
-  for (int v = 0; v < kVecs; ++v) {
-    weights[v] = typical + Abs(w[v]);
-    totals += weights[v];
-    sums = Fma(weights[v], w[v], sums);
-  }
-  const float total = ReduceSum(totals), mean = ReduceSum(sums) / total;
   const float depth = ReduceMax(deepest), range = ReduceMax(highest) + depth;
-
-  std::pair<Grid, float> best{{range / 15, depth}, kInfinity};
+  Grid best{};
+  float most_explained = 0;  // of the sum of the weights' squares
   for (const float steps : kSteps) {
-    const float step = range / steps;
-    const auto fitted = Refit({step, depth + (15 - steps) / 2 * step}, w, weights, total, mean);
-    if (fitted.second < best.second) best = fitted;
+    const float start = range / steps;
+    const float zero = std::clamp(std::nearbyint(depth / start + (15 - steps) / 2), 0.0f, 15.0f);
+    Vec products = {}, squares = {};
+    for (int k = 0; k < kInt4Group; k += kLanes) {
+      const Vec multiple = Grid{start, zero * start}.Codes(Load(w + k)) - zero;
+      products = Fma(multiple, Load(w + k), products);
+      squares = Fma(multiple, multiple, squares);
+    }
+    const float product = ReduceSum(products), step = product / ReduceSum(squares);
+    if (step * product > most_explained) {
+      most_explained = step * product;
+      best = {step, zero * step};
+    }
   }
-  return Refit(best.first, w, weights, total, mean).first;
+  return best;
 }
 
 // Stores, as a bfloat16, a unit of which `largest` is at most `count`, and returns it.
