@@ -196,6 +196,14 @@ def test_openai_names_the_parameter(cluster, path, param, body):
         assert error["message"].startswith(param or "")
 
 
+def test_an_image_is_refused_by_name(cluster):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    content = [{"type": "text", "text": "What is this?"}, image]
+    status, answer = call(cluster, "POST", CHAT, {"messages": [HELLO[0] | {"content": content}]})
+    assert status == 400
+    assert "'image_url' is not supported" in answer["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("status", "method", "path", "body"),
     [

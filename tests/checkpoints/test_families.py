@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import transformers
 
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.checkpoints.families import FAMILIES
@@ -183,3 +184,12 @@ def test_end_ids_and_sampling_come_from_the_checkpoint(llama, caplog):
 
     edit_json(generation, top_p=90)
     assert "sets top_p to 90" in refusal(llama)
+
+
+def test_without_a_generation_config_the_config_has_the_sampling(llama):
+    edit_json(llama / "config.json", repetition_penalty=1.25)
+    assert open_model(llama).defaults == {}
+
+    (llama / "generation_config.json").unlink()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama).generation_config
+    assert open_model(llama).defaults == {"repetition_penalty": theirs.repetition_penalty}

@@ -72,6 +72,16 @@ def test_format_shards_and_prefix_change_nothing(gpt2, assert_unchanged, kind, s
     assert_unchanged()
 
 
+def test_a_tensor_with_and_without_the_prefix_must_be_the_same(gpt2, assert_unchanged):
+    with edited_tensors(gpt2) as tensors:
+        tensors["ln_f.weight"] = tensors["transformer.ln_f.weight"].clone()
+    assert_unchanged()
+
+    with edited_tensors(gpt2) as tensors:
+        tensors["ln_f.weight"] += 1
+    assert "ln_f.weight and transformer.ln_f.weight" in refusal(gpt2)
+
+
 @pytest.mark.parametrize("kind", ["zip", "legacy"])
 def test_pickled_tensors_may_be_views_and_parameters(gpt2, assert_unchanged, kind):
     def disguised(tensor, number):

@@ -76,9 +76,9 @@ def test_no_way_of_splitting_loses_text(tmp_path, tiny_llama, splitting):
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def add_pieces(writer, path, appended=(), splitting="default"):
+def add_pieces(writer, path, appended=(), splitting="default", model="llama"):
     pieces = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes()).pieces
-    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_model(model)
     writer.add_tokenizer_pre(splitting)
     writer.add_token_list([*(piece.piece for piece in pieces), *appended])
     writer.add_token_scores([piece.score for piece in pieces] + [0.0] * len(appended))
@@ -101,6 +101,28 @@ def test_sentencepiece(tmp_path, adds_space):
     if adds_space:
         for text in [text for text in texts() if not text.startswith(" ")]:
             assert ours.encode(text, False) == original.encode(text)
+
+
+def test_gemma4s_pieces_come_with_their_merges(tmp_path):
+    def add(writer):
+        add_pieces(writer, tmp_path / "tokenizer.model", model="gemma4")
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+        writer.add_add_space_prefix(False)
+
+    train_like_llama(tmp_path)
+    pieces = transformers.LlamaTokenizer.from_pretrained(tmp_path)
+    model = json.loads(pieces.backend_tokenizer.to_str())["model"]
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": None, "mask_token": None}
+    merges = list(map(tuple, model["merges"]))
+    theirs = transformers.GemmaTokenizer(model["vocab"], merges, add_bos_token=True, **marks)
+    assert_same(load(keys_of(tmp_path, add)), theirs)
+
+
+def test_gpt_oss_goes_on_after_the_end_of_one_message(tmp_path):
+    size = len(train_like_llama(tmp_path))
+    marks = ["<|end|>", "<|return|>", "<|call|>"]
+    keys = keys_of(tmp_path, lambda w: add_pieces(w, tmp_path / "tokenizer.model", marks))
+    assert set(end_ids(keys)) == {2, size + 1, size + 2}
 
 
 def test_phi3s_marks_swallow_the_spaces_after_them_and_end_a_turn(tmp_path):

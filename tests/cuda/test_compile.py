@@ -43,5 +43,5 @@ def test_no_kernel_spills_registers_on_any_architecture(nvcc, source, tmp_path):
         # An array that left the registers is as slow as a spill. sincosf has one, for huge angles.
         assert stack == "0" or "Angles" in kernel, f"{kernel} on sm_{architecture}"
         # A launch fails if its block needs more than a multiprocessor's 65,536 registers.
-        threads = 256 if re.search("Attention|FewRows|Merge|Expand", kernel) else 1024
+        threads = 256 if re.search("Attention|Delta|FewRows|Merge|Expand", kernel) else 1024
         assert int(registers) * threads <= 65536, f"{kernel} on sm_{architecture}"

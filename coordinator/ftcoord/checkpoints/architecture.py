@@ -102,7 +102,7 @@ class Architecture:
         self, contents: Contents, model: str, quantiser: Quantiser | None = None
     ) -> tuple[ModelSpec, dict[str, Stored]]:
         """Find every canonical tensor in a checkpoint, and check its shape."""
-        names = Names(self._stored_names(contents))
+        names = Names(self._stored_names(contents, model))
         finder = Finder(contents, names, model, quantiser)
         formats: dict[str, Format] = {}
         tensors: dict[str, Stored] = {}
@@ -137,9 +137,17 @@ class Architecture:
         head = self.spec.head.replace(tied=tied and not self.spec.head.bias)
         return self.spec.replace(head=head, formats=formats)
 
-    def _stored_names(self, contents: Contents) -> dict[str, str]:
+    def _stored_names(self, contents: Contents, model: str) -> dict[str, str]:
         """The checkpoint's names, by how `parts` spells them."""
-        names = {unwrapped(name).removeprefix(self.prefix): name for name in contents.names()}
+        names: dict[str, str] = {}
+        for name in contents.names():
+            first = names.setdefault(unwrapped(name).removeprefix(self.prefix), name)
+            a, b = contents.tensors.get(first), contents.tensors.get(name)
+            if a and b and name.endswith(".weight") and not _equal(a, b, contents):
+                raise UserError(
+                    f"{model} has different values for {first} and {name}, which name one tensor; "
+                    "save it again from one model"
+                )
         if "head" in self.parts and "lm_head.weight" in names:  # a state_dict's name for any head
             names.setdefault(f"{self.parts['head']}.weight", names["lm_head.weight"])
         if self.tied and "head" in self.parts:  # either of the two may be the one that is stored
@@ -237,8 +245,8 @@ def _check_experts(spec: ModelSpec, formats: Mapping[str, Format], model: str) -
 def _equal(a: Stored, b: Stored, contents: Contents) -> bool:
     if a == b:
         return True
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
     blocks = zip(a.row_blocks(_COMPARED_BYTES), b.row_blocks(_COMPARED_BYTES), strict=True)
     files = contents.files
-    return a.dtype == b.dtype and all(
-        np.array_equal(x.read(files), y.read(files)) for x, y in blocks
-    )
+    return all(np.array_equal(x.read(files), y.read(files)) for x, y in blocks)

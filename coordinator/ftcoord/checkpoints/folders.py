@@ -32,7 +32,9 @@ class FolderReader(Reader):
         return self._architecture.promised_spec(self._quantiser)
 
     def generation(self) -> Settings:
-        generation = self._repository.settings("generation_config.json")
+        generation = self._config  # where older checkpoints keep these settings
+        if "generation_config.json" in self._repository.names:
+            generation = self._repository.settings("generation_config.json")
         ends = [*self._config.ids("eos_token_id"), *generation.ids("eos_token_id")]
         return Settings({**generation.values, "eos_token_id": ends}, generation.origin)
 

@@ -121,7 +121,8 @@ struct Query {
 // The grid is (T * group / kTile + rows, kv_heads * slices, splits). Row r's tiles start at number
 // row_starts[r] * group / kTile + r, which leaves every row enough of them.
 template <class T, int kSize, bool kWide>
-__global__ void __launch_bounds__(kAttentionThreads) FlashAttentionKernel(Attention<T> a) {
+__global__ void __launch_bounds__(kAttentionThreads, kWide ? 2 : 0)
+    FlashAttentionKernel(Attention<T> a) {
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int group = a.heads / a.kv_heads, kv_head = kWide ? blockIdx.y % a.kv_heads : blockIdx.y;
   const int slice = kWide ? blockIdx.y / a.kv_heads * kSize : 0;  // its first channel of the values

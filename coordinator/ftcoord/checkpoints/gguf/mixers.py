@@ -166,7 +166,8 @@ class Mixers:
         if file.has(module):
             if file.tensors[name][:2] != ("F32", result.shape):
                 raise UserError(f"{self._keys.origin}: {name} must hold {len(result)} F32 values")
-            result = result / file.read(name)
+            with np.errstate(all="ignore"):  # the result is checked
+                result = result / file.read(name)
         if not np.isfinite(result).all():
             raise UserError(
                 f"{self._keys.origin} has rotary settings that give no finite frequencies"
