@@ -150,6 +150,8 @@ def test_chatglm2_and_3_read_rope_ratio_differently(tmp_path):
         ("llama", _MIXTRAL | {"num_local_experts": 10**9}, "may have 1024 experts in a layer"),
         ("llama", _MIXTRAL | {"model_type": "gpt_oss", "swiglu_limit": 9}, "swiglu_limit"),
         ("llama", _MIXTRAL | {"model_type": "glm4_moe", "scoring_func": "softmax"}, "scoring_func"),
+        ("llama", {"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "give no frequencies"),
+        ("llama", {"rope_scaling": {"type": "yarn", "beta_fast": -1}}, "give no frequencies"),
         ("llama", {"model_type": "gemma3"}, "lacks the setting text_config"),
         ("llama", _GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("llama", _GEMMA4 | {"num_kv_shared_layers": 1}, "a cache that no layer fills"),

@@ -134,7 +134,7 @@ class _Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         call = partial(op, *args, **(kwargs or {}))
         result = call()
-        assert isinstance(result, torch.Tensor), f"{op} reads a value on the host during a capture"
         if not op.is_view:
+            assert isinstance(result, torch.Tensor), f"{op} reads a value on the host in a capture"
             self.calls.append(lambda: result.copy_(call()))
         return result

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -23,18 +24,22 @@ def nvcc():
     return ROOT / from_pypi
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
 def test_no_kernel_spills_registers_on_any_architecture(nvcc, source, tmp_path):
-    targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in ARCHITECTURES]
-    options = ["-std=c++17", "-O3", "-Werror=all-warnings", "-Xptxas=-v", "-fatbin", *targets]
-    command = [nvcc, *options, source, "-o", tmp_path / "out"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    def compile_for(name):
+        options = ["-std=c++17", "-O3", "-Werror=all-warnings", "-Xptxas=-v", f"-arch=sm_{name}"]
+        command = [nvcc, *options, "-cubin", source, "-o", tmp_path / name]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
 
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        output = "".join(pool.map(compile_for, ARCHITECTURES))
     reports = re.findall(
         r"entry function '(\w+)' for 'sm_(\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill"
         r".*?Used (\d+) registers",
-        result.stderr,
+        output,
         re.DOTALL,
     )
     assert {architecture for _, architecture, *_ in reports} == ARCHITECTURES

@@ -59,9 +59,11 @@ def read_rotary(
     scalings = _SCALINGS | {old: _SCALINGS[new] for old, new in renamed.items()}
     scaling = rope.choice("rope_type", scalings, "default")
     plain = frequencies(rope.number("rope_theta", base), channels)
-    table = scaling(
-        rope.over({"rope_theta": base}), Table(plain, rope.size("max_position_embeddings"))
-    )
+    unscaled = Table(plain, rope.size("max_position_embeddings"))
+    try:
+        table = scaling(rope.over({"rope_theta": base}), unscaled)
+    except (ArithmeticError, ValueError):  # as with a logarithm to the base 1
+        raise rope.refusal("rope_type", "its other settings give no frequencies") from None
     usual = rotary(table.frequencies, adjacent=adjacent, scale=table.scale)
     whole = usual.replace(long_frequencies=table.long_frequencies, long_after=table.long_after)
     return whole, table.max_positions
