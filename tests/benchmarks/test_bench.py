@@ -66,8 +66,9 @@ def test_bandwidth_counts_every_weight_but_the_embedding(cluster, tiny_llama):
     tensors = load_file(tiny_llama / "model.safetensors")
     layers = sum(tensor.nbytes for name, tensor in tensors.items() if ".layers." in name)
     head = tensors["model.embed_tokens.weight"].nbytes  # it has the embedding's shape
+    norm = tensors["model.norm.weight"].nbytes
     first, last = cluster.stages()
-    assert first.step_bytes + last.step_bytes == layers + head
+    assert first.step_bytes + last.step_bytes == layers + norm + head
     assert first.step_bytes == first.weight_bytes - head
 
 

@@ -98,7 +98,8 @@ class WeightStore:
     def _read_streamed(self, manifest: Manifest, shard: Shard) -> NDArray[np.uint8]:
         path = self._path(manifest, shard)
         for _ in range(3):
-            self._fill(manifest, shard, lambda _: None)
+            if not _has_size(path, manifest.locate(shard).nbytes + _CRC_BYTES):
+                self.fetch(manifest, [shard], lambda _: None)
             with self._explained(), suppress(FileNotFoundError):  # pruned just now
                 content = np.fromfile(path, np.uint8)
                 data, trailer = content[:-_CRC_BYTES], content[-_CRC_BYTES:]

@@ -17,22 +17,25 @@ using Line = Quantised::Line;
 constexpr size_t kLineBytes = kWarps * kUnits * kRows * sizeof(Line);
 
 template <class T, int kBits, Values kValues, int kTiles>
-__global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2)
+__global__ void __launch_bounds__(kWarps* kWarp,
+                                  kTiles == 1 && kBits <= 6 && kValues == Values::kIntegers ? 2 : 1)
     QuantisedFewRowsKernel(Results results, const T* x, Quantised matrix) {
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   const Work work(results, 8 * kTiles);
   if (work.tokens == 0) return;
-  const T* x_rows[kTiles];
+  uint32_t x_slabs[kTiles];  // where each row of x begins: half the registers of a pointer
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) x_rows[i] = x + work.InputRow(8 * i + g) * matrix.slabs * kSlab;
+  for (int i = 0; i < kTiles; ++i) x_slabs[i] = work.InputRow(8 * i + g) * matrix.slabs;
 
   const Decoder<T, kBits, kValues> decode(matrix);
   const bool short_groups = (1 << matrix.group_shift) == kUnit;
+  const int units_apart = short_groups ? 1 : 2;  // between two lines
   const uint32_t one = RoundPair<T>(1, 1), ones[4] = {one, one, one, one};
   // [kUnits][kRows], for this warp's slab. Each lane works out one row's.
   Line* lines = Shared<Line>() + kShareBytes<kTiles> / sizeof(Line) + warp * kUnits * kRows;
 
-  // A slab's loads are issued while the one before it is multiplied.
+  // A slab's loads are issued while the one before it is multiplied, where the registers hold both.
+  constexpr bool kAhead = kBits < 8 || kTiles == 1;
   Share<kBits> next[4];
   const auto load = [&](int slab) {
 #pragma unroll
@@ -47,14 +50,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
 #pragma unroll 1
   for (int slab = warp; slab < matrix.slabs; slab += kWarps) {
     const Share<kBits> shares[4] = {next[0], next[1], next[2], next[3]};
-    load(slab + kWarps);
+    if (kAhead) load(slab + kWarps);
     __syncwarp();  // the last slab's lines are used up
-#pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) {
-      if (unit % 2 || short_groups) {
-        lines[unit * kRows + lane] =
-            matrix.LineAt(work.WeightRow(lane), slab * kSlab + unit * kUnit);
-      }
+#pragma unroll 2
+    for (int unit = units_apart - 1; unit < kUnits; unit += units_apart) {
+      lines[unit * kRows + lane] = matrix.LineAt(work.WeightRow(lane), slab * kSlab + unit * kUnit);
     }
     __syncwarp();  // this slab's lines are there
 
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
         a[i / 4][i % 4] = decode(shares[i / 4 * 2 + i % 2], 2 * unit + i % 4 / 2);
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        const T* own = x_rows[i] + slab * kSlab + unit * kUnit + 4 * t;
+        const T* own = x + int64_t{x_slabs[i] + slab} * kSlab + unit * kUnit + 4 * t;
         const auto b = Load<2>(reinterpret_cast<const uint32_t*>(own));
         Multiply<T>(products[0][i], a[0], b.values[0], b.values[1]);
         Multiply<T>(products[1][i], a[1], b.values[0], b.values[1]);
@@ -88,6 +88,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 1 || kBits > 6 ? 1 : 2
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) totals[i / 4][i % 4] = 0;
     }
+    if (!kAhead) load(slab + kWarps);
   }
   FinishBlock<T>(sums, nullptr, work);
 }
