@@ -95,8 +95,12 @@ class Scheduler:
         return step
 
     def resume(self, job: Job) -> None:
-        """Note that a job has a newly sampled token to send."""
-        self._ready[job] = None
+        """Note that a job has a newly sampled token to send. Past its keys, it starts again."""
+        if len(job.sequences[0].tokens.ids) > self._longest(job):
+            job.long = True
+            self.preempt(job)
+        else:
+            self._ready[job] = None
 
     def retire(self, job: Job) -> None:
         if job in self.running:
@@ -127,10 +131,6 @@ class Scheduler:
                 break
             group = job.sequences
             if not group:  # preempted a moment ago
-                continue
-            if len(group[0].tokens.ids) > self._longest(job):
-                job.long = True
-                self.preempt(job)
                 continue
             needed = self.kv.blocks_to_advance(group)
             if needed and not self._make_room(job, needed):
