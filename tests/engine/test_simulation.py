@@ -40,8 +40,9 @@ def test_recurrent_states_and_sequences_that_outgrow_their_keys(seed, stages, fa
 
 
 @pytest.mark.slow
-def test_many_more_schedules():
-    for seed in range(800):
+@pytest.mark.parametrize("first", range(0, 800, 200))
+def test_many_more_schedules(first):
+    for seed in range(first, first + 200):
         model = list(MODELS)[seed % len(MODELS)]
         Simulation(seed, 1 + seed % 8, faults=seed % 7, poison=seed % 5 == 0, model=model).run()
 
