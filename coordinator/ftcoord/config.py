@@ -136,12 +136,21 @@ def _stages(value: object) -> Literal["auto"] | int | tuple[ManualStage, ...]:
     raise ValueError("write auto, a number from 1, or a list of {workers: [NAME], layers: N}")
 
 
+def _replicas(value: object) -> Literal["auto"] | int:
+    if value == "auto":
+        return "auto"
+    if str(value).isdecimal() and int(str(value)) > 0:
+        return int(str(value))
+    raise ValueError("write auto, or a number from 1")
+
+
 class Config(Section):
     """A cluster's settings. docs/configuration.md explains each."""
 
     model: Source
     revision: Text = "main"
     tokenizer: Source = Field(default_factory=lambda valid: valid.get("model", ""))
+    chat_template: AbsolutePath | None = None
     aliases: OneOrMore[Text] = ()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Quantization = "none"
@@ -155,6 +164,7 @@ class Config(Section):
     stages: Annotated[Literal["auto"] | int | tuple[ManualStage, ...], PlainValidator(_stages)] = (
         "auto"
     )
+    replicas: Annotated[Literal["auto"] | int, PlainValidator(_replicas)] = 1
     tensor_parallel: PositiveInt = 1
     local_workers: NonNegativeInt = 0
     ray: RayConfig | None = None
@@ -219,6 +229,10 @@ class Config(Section):
             raise ConflictError("local_workers", "ray starts the workers: remove one of the two")
         if not isinstance(self.stages, tuple):
             return self
+        if self.replicas != 1:
+            raise ConflictError(
+                "replicas", "a list in stages names one pipeline: make stages auto or a number"
+            )
         for index, stage in enumerate(self.stages):
             if len(stage.workers) != self.tensor_parallel:
                 raise ConflictError(

@@ -84,7 +84,9 @@ class Daemon:
 
         attempt = partial(open_checkpoint, self._config, report)
         checkpoint = await asyncio.to_thread(wait_out, attempt, report)
-        service.cluster = Cluster(self._config, checkpoint, self._readiness.set)
+        service.cluster = Cluster(
+            self._config, checkpoint, self._readiness.set, service.join_command
+        )
         gc.freeze()  # or each full collection would stall the streams to walk all that is imported
         self._cluster.set_result(service.cluster)
         await service.cluster.keep_time()
@@ -136,7 +138,8 @@ class Daemon:
         reachable = workers._replace(host=socket.gethostname()) if workers.is_wildcard else workers
         token = "FT_CLUSTER_TOKEN=<the token> " if config.cluster_token else ""
         tls = " --tls-cert FILE --tls-key FILE --tls-ca FILE" if config.tls else ""
-        log.info("a worker joins with: %sFT_COORDINATOR=%s ftworker%s", token, reachable, tls)
+        self._service.join_command = f"{token}FT_COORDINATOR={reachable} ftworker{tls}"
+        log.info("a worker joins with: %s", self._service.join_command)
         for address in filter(None, [workers, api.grpc_address, api.http_address]):
             if not (config.tls or address.is_loopback):
                 log.warning("%s is open to the network without TLS: see the tls key", address)

@@ -121,6 +121,7 @@ class Service:
         self.cluster: Cluster | None = None  # None until the checkpoint is open
         self.opening = "opening the checkpoint"
         self.closing = False
+        self.join_command = ""
         self.tokens_generated = 0
         self.observers: list[Callable[[RequestRecord], None]] = []  # told when a request ends
 
@@ -153,6 +154,7 @@ class Service:
         status = self.cluster.status() if self.cluster else ClusterStatus()
         status.ready, status.reason = self.ready, self._reason()
         status.model, status.tokens_generated = self.config.name, self.tokens_generated
+        status.join_command = self.join_command
         return status
 
     def _reason(self) -> str:

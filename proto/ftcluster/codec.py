@@ -15,9 +15,17 @@ from ftcluster.steps import Candidate, Row, SampledToken, SequenceStart, Step, S
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
-VERSION = wire.Version(protocol=3, release=version("ftcluster"))
+VERSION = wire.Version(protocol=4, release=version("ftcluster"))
 
-_START_FIELDS = ("sequence", "prompt_length", "output_index", "min_new_tokens", "top", "branches")
+_START_FIELDS = (
+    "sequence",
+    "prompt_length",
+    "output_index",
+    "min_new_tokens",
+    "top",
+    "branches",
+    "grammar",
+)
 _SAMPLING = TypeAdapter(Sampling)
 
 
@@ -123,6 +131,7 @@ def encode_result(result: StepResult) -> wire.StepResult:
         tokens=[token for token, _ in candidates],
         logprobs=[logprob for _, logprob in candidates],
         branch_scores=scores,
+        errors=result.errors,
     )
 
 
@@ -135,4 +144,4 @@ def decode_result(message: wire.StepResult) -> StepResult:
         top = tuple(islice(candidates, top_count))
         branches = tuple(zip(islice(candidates, branch_count), scores, strict=False))
         sampled.setdefault(sequence, []).append(SampledToken(*chosen, top, branches))
-    return StepResult(message.epoch, message.number, sampled)
+    return StepResult(message.epoch, message.number, sampled, dict(message.errors))

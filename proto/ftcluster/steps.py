@@ -27,6 +27,7 @@ class SequenceStart:
     min_new_tokens: int = 0
     top: int = 0  # how many of the likeliest tokens to report at each position
     branches: int = 0  # for beam search: report this many continuations, and draw nothing
+    grammar: str = ""  # that the output must follow, as llguidance takes it
 
 
 class Span(NamedTuple):
@@ -86,6 +87,7 @@ class StepResult:
     epoch: int
     number: int
     sampled: dict[int, list[SampledToken]]  # by sequence, for rows that were not dropped
+    errors: dict[int, str] = field(default_factory=dict)  # why a sequence cannot go on
 
 
 @dataclass

@@ -38,6 +38,7 @@ class Model:
     id: str
     spec: ModelSpec
     manifest: Manifest
+    vocabulary: bytes
 
 
 class Coordinator(Protocol):

@@ -93,7 +93,7 @@ class Session:
             case "model":
                 spec = ModelSpec.model_validate_json(order.model.spec_json)
                 manifest = Manifest.model_validate_json(order.model.manifest_json)
-                self.model = Model(order.model.id, spec, manifest)
+                self.model = Model(order.model.id, spec, manifest, order.model.vocabulary)
             case "prepare":
                 prepare = self._preparing = order.prepare
                 threading.Thread(target=self._prepare, args=[prepare], daemon=True).start()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ftcluster.sampling import OFFSETS, RANGES, Range
 from ftcoord.api import limits
 from ftcoord.api.chat import Chat
+from ftcoord.api.constraints import Constraint
 from ftcoord.api.statuses import InvalidField
 
 
@@ -27,6 +28,8 @@ class RequestParams:
     stop: Sequence[str] = ()
     stop_ids: Sequence[Sequence[int]] = ()
     min_new_tokens: int = 0
+
+    constraint: Constraint | None = None  # on the answer, after any reasoning
 
     top_logprobs: int = 0
     prompt_logprobs: bool = False

@@ -33,6 +33,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     end_ids: frozenset[int]
     defaults: Mapping[str, float]  # the sampling settings that its makers ask for
+    vocabulary: bytes = b""  # for the last stage, which holds outputs to their grammars
 
 
 def open_checkpoint(config: Config, report: Report) -> Checkpoint:

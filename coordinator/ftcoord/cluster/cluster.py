@@ -54,9 +54,14 @@ def _policy_for(config: Config, spec: ModelSpec) -> Policy:
 
 class Cluster:
     def __init__(
-        self, config: Config, checkpoint: Checkpoint, ready_changed: Callable[[], None]
+        self,
+        config: Config,
+        checkpoint: Checkpoint,
+        ready_changed: Callable[[], None],
+        join_command: str,
     ) -> None:
         self._config, self.checkpoint, self._ready_changed = config, checkpoint, ready_changed
+        self._join_command = join_command
         self._events: deque[Event] = deque(maxlen=50)
         self._was_ready = False
         self._waiting_since: dict[RequestState, float] = {}

@@ -46,6 +46,7 @@ class Members:
             id=blake2b((checkpoint.manifest.id + spec_json).encode(), digest_size=16).hexdigest(),
             spec_json=spec_json,
             manifest_json=checkpoint.manifest.model_dump_json(),
+            vocabulary=checkpoint.vocabulary,
         )
 
     def add(self, hello: wire.Hello) -> Member:

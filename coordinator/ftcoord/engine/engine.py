@@ -131,6 +131,11 @@ class Engine:
         if sequence not in job.sequences:
             return
         state = job.state
+        if result.errors:
+            for row in rows:
+                if cause := result.errors.get(row.sequence):
+                    self.fail(state, Internal(cause))
+                    return
         sampled = [result.sampled[row.sequence] if row.samples else [] for row in rows]
         if state.unscored:
             scored = len(state.request.prompt) - 1 - len(state.prompt_logprobs)

@@ -74,6 +74,7 @@ class Job(ABC):
             min_new_tokens=request.min_new_tokens,
             top=request.top_logprobs,
             branches=self.width + endings if self.width > 1 else 0,
+            grammar=request.grammar,
         )
 
     def start(self, sequence: Sequence) -> None:

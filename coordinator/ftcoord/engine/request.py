@@ -34,6 +34,7 @@ class Request:
     n: int = 1  # outputs: independent samples, or the best n of the beams
     beam_width: int = 1
     length_penalty: float = 1.0
+    grammar: str = ""  # that each output must follow, as llguidance takes it
     span: Span = field(default_factory=Span)
     # Starts the text of one output, given the ids that precede it. None: ids only.
     detokenizer: Callable[[Sequence[int]], Detokenizer] | None = None

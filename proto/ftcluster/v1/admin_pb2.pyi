@@ -73,6 +73,8 @@ class ClusterStatus(_message.Message):
     TOKENS_GENERATED_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     FAILOVERS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    JOIN_COMMAND_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """A whole pipeline stands."""
     reason: _builtins.str
@@ -97,13 +99,19 @@ class ClusterStatus(_message.Message):
     """Since the coordinator started."""
     failovers: _builtins.int
     """Pipelines lost to a failure, since the coordinator started."""
+    join_command: _builtins.str
+    """What starts a worker for this cluster. It holds no secret."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
-        """The stages in order, then the spares."""
+        """Each replica's stages in order, then the spares."""
 
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """The latest changes to the cluster, oldest first."""
+
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]:
+        """The figures above are the sums of these."""
 
     def __init__(
         self,
@@ -122,14 +130,56 @@ class ClusterStatus(_message.Message):
         tokens_generated: _builtins.int = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
         failovers: _builtins.int = ...,
+        replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
+        join_command: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "events", b"events", "failovers", b"failovers", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "layers", b"layers", "max_context", b"max_context", "model", b"model", "queued", b"queued", "ready", b"ready", "reason", b"reason", "running", b"running", "tokens_generated", b"tokens_generated", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "events", b"events", "failovers", b"failovers", "join_command", b"join_command", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "layers", b"layers", "max_context", b"max_context", "model", b"model", "queued", b"queued", "ready", b"ready", "reason", b"reason", "replicas", b"replicas", "running", b"running", "tokens_generated", b"tokens_generated", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterStatus: _TypeAlias = ClusterStatus  # noqa: Y015
+
+@_typing.final
+class ReplicaStatus(_message.Message):
+    """A pipeline that serves, or is on its way to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    MAX_CONTEXT_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """From 0. A lost replica's index goes to the next one that is formed."""
+    ready: _builtins.bool
+    epoch: _builtins.int
+    max_context: _builtins.int
+    running: _builtins.int
+    kv_blocks_used: _builtins.int
+    kv_blocks_total: _builtins.int
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        ready: _builtins.bool = ...,
+        epoch: _builtins.int = ...,
+        max_context: _builtins.int = ...,
+        running: _builtins.int = ...,
+        kv_blocks_used: _builtins.int = ...,
+        kv_blocks_total: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "index", b"index", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "max_context", b"max_context", "ready", b"ready", "running", b"running"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaStatus: _TypeAlias = ReplicaStatus  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
@@ -161,6 +211,8 @@ class WorkerStatus(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     STEP_BYTES_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    QUARANTINE_S_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___WorkerState.ValueType
     stage: _builtins.int
@@ -204,6 +256,10 @@ class WorkerStatus(_message.Message):
     """Steps in which it computed at least one row."""
     step_bytes: _builtins.int
     """Of weight_bytes, what a step reads: not the embeddings."""
+    replica: _builtins.int
+    """A ReplicaStatus.index. Unset for a spare."""
+    quarantine_s: _builtins.float
+    """For how much longer it is used only as a last resort."""
     def __init__(
         self,
         *,
@@ -231,13 +287,20 @@ class WorkerStatus(_message.Message):
         address: _builtins.str = ...,
         steps: _builtins.int = ...,
         step_bytes: _builtins.int = ...,
+        replica: _builtins.int | None = ...,
+        quarantine_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_stage", b"_stage", "stage", b"stage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "replica", b"replica", "stage", b"stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "rank", b"rank", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "quarantine_s", b"quarantine_s", "rank", b"rank", "replica", b"replica", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
+    _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
     _WhichOneofReturnType__stage: _TypeAlias = _typing.Literal["stage"]  # noqa: Y015
     _WhichOneofArgType__stage: _TypeAlias = _typing.Literal["_stage", b"_stage"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stage) -> _WhichOneofReturnType__stage | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015

@@ -400,20 +400,24 @@ class Model(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     SPEC_JSON_FIELD_NUMBER: _builtins.int
     MANIFEST_JSON_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Covers the weights and the spec."""
     spec_json: _builtins.str
     manifest_json: _builtins.str
+    vocabulary: _builtins.bytes
+    """What a grammar's matcher must know of the tokens. Empty with no tokenizer."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         spec_json: _builtins.str = ...,
         manifest_json: _builtins.str = ...,
+        vocabulary: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "manifest_json", b"manifest_json", "spec_json", b"spec_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "manifest_json", b"manifest_json", "spec_json", b"spec_json", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -620,6 +624,7 @@ class SequenceStart(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     BRANCHES_FIELD_NUMBER: _builtins.int
     SAMPLING_JSON_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     history: _builtins.bytes
     """int32"""
@@ -630,6 +635,7 @@ class SequenceStart(_message.Message):
     branches: _builtins.int
     sampling_json: _builtins.str
     """An ftcluster.sampling.Sampling."""
+    grammar: _builtins.str
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -644,10 +650,11 @@ class SequenceStart(_message.Message):
         top: _builtins.int = ...,
         branches: _builtins.int = ...,
         sampling_json: _builtins.str = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "end_ids", b"end_ids", "history", b"history", "min_new_tokens", b"min_new_tokens", "output_index", b"output_index", "prompt_length", b"prompt_length", "sampling_json", b"sampling_json", "sequence", b"sequence", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "end_ids", b"end_ids", "grammar", b"grammar", "history", b"history", "min_new_tokens", b"min_new_tokens", "output_index", b"output_index", "prompt_length", b"prompt_length", "sampling_json", b"sampling_json", "sequence", b"sequence", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -659,12 +666,33 @@ class StepResult(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     BRANCH_SCORES_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
@@ -677,6 +705,10 @@ class StepResult(_message.Message):
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def branch_scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def errors(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """By sequence."""
+
     def __init__(
         self,
         *,
@@ -686,10 +718,11 @@ class StepResult(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         branch_scores: _abc.Iterable[_builtins.float] | None = ...,
+        errors: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch_scores", b"branch_scores", "epoch", b"epoch", "logprobs", b"logprobs", "number", b"number", "sampled", b"sampled", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch_scores", b"branch_scores", "epoch", b"epoch", "errors", b"errors", "logprobs", b"logprobs", "number", b"number", "sampled", b"sampled", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
