@@ -18,14 +18,28 @@ class InvalidField(errors.InvalidArgument):
     """Keeps the field apart from its problem, since each protocol has its own name for it."""
 
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field} {problem}")
         self.field = field
         self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field} {self.problem}"
 
     @property
     def param(self) -> str | None:
         """The field, if it is a plain path such as messages[0].role. Clients can coin any."""
         return self.field if re.fullmatch(r"[\w.\[\]]{1,200}", self.field) else None
+
+
+class ContextExceeded(InvalidField):
+    """Frameworks know this error by its code and its first words, and shorten the prompt."""
+
+    def __init__(self, field: str, problem: str, max_context: int) -> None:
+        super().__init__(field, problem)
+        self.max_context = max_context
+
+    def __str__(self) -> str:
+        limit = f"This model's maximum context length is {self.max_context} tokens"
+        return f"{limit}, output included, but {super().__str__()}"
 
 
 class TooLarge(errors.ResourceExhausted):
@@ -55,6 +69,7 @@ _Code = grpc.StatusCode
 _INVALID = "invalid_request_error"
 _STATUSES: dict[type, Status] = {
     errors.InvalidArgument: Status(_Code.INVALID_ARGUMENT, 400, _INVALID),
+    ContextExceeded: Status(_Code.INVALID_ARGUMENT, 400, _INVALID, "context_length_exceeded"),
     Unauthenticated: Status(_Code.UNAUTHENTICATED, 401, _INVALID, "invalid_api_key"),
     errors.NotFound: Status(_Code.NOT_FOUND, 404, _INVALID, "model_not_found"),
     NoSuchRoute: Status(_Code.UNIMPLEMENTED, 404, _INVALID, "unknown_url"),
