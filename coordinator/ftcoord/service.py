@@ -93,9 +93,7 @@ class Generation:
         self._service.tokens_generated += len(update.sampled)
         # The engine never waits for a reader. What a slow one has not read is merged.
         if (earlier := self._unread.setdefault(update.index, update)) is not update:
-            earlier.sampled += update.sampled
-            earlier.text += update.text
-            earlier.finish, earlier.matched_stop = update.finish, update.matched_stop
+            earlier.extend(update)
         if update.finish is not None:
             self._unfinished -= 1
         if not self._unfinished:

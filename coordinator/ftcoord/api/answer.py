@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ftcluster.steps import SampledToken
 from ftcoord.api.replies import Reply, ReplyParser
+from ftcoord.engine.events import Event, Reasoning, Text, ToolCall, joined, text_of
 from ftcoord.engine.request import Finish, Request, Update
 
 
@@ -14,17 +15,22 @@ class Output:
 
     index: int
     sampled: list[SampledToken] = field(default_factory=list)
-    reply: Reply = field(default_factory=Reply)
+    events: list[Event] = field(default_factory=list)
     finish: Finish | None = None
     matched_stop: str | None = None
     score: float | None = None
+    called: bool = False  # the output has made a call, in this stretch or before it
+
+    @property
+    def reply(self) -> Reply:
+        calls = [event for event in self.events if isinstance(event, ToolCall)]
+        return Reply(text_of(self.events), text_of(self.events, Reasoning), calls)
 
     def extend(self, later: "Output") -> None:
         self.sampled += later.sampled
-        self.reply.text += later.reply.text
-        self.reply.reasoning += later.reply.reasoning
-        self.reply.tool_calls += later.reply.tool_calls
+        self.events += later.events
         self.finish, self.matched_stop, self.score = later.finish, later.matched_stop, later.score
+        self.called = later.called
 
 
 class Answer:
@@ -34,6 +40,8 @@ class Answer:
         self.prompt_logprobs: list[SampledToken] = []
         self.cached_tokens = 0
         self.new_tokens = 0
+        self.reasoning_tokens = 0  # those of new_tokens that came before the answers began
+        self._callers: set[int] = set()
         self._parsers = parsers
 
     def add(self, update: Update) -> Output:
@@ -44,14 +52,29 @@ class Answer:
             reply = self._parsers[update.index].feed(update.text, update.finish is not None)
         else:
             reply = Reply(update.text)
+        events: list[Event] = [Reasoning(reply.reasoning)] if reply.reasoning else []
+        events += [Text(reply.text)] if reply.text else []
+        events += reply.tool_calls
+        if reply.reasoning:
+            self.reasoning_tokens += len(update.sampled)
+        if reply.tool_calls:
+            self._callers.add(update.index)
         return Output(
-            update.index, update.sampled, reply, update.finish, update.matched_stop, update.score
+            update.index,
+            update.sampled,
+            events,
+            update.finish,
+            update.matched_stop,
+            update.score,
+            called=update.index in self._callers,
         )
 
     async def whole(self, updates: AsyncIterable[Update]) -> list[Output]:
         outputs: dict[int, Output] = {}
         async for update in updates:
             outputs.setdefault(update.index, Output(update.index)).extend(self.add(update))
+        for output in outputs.values():
+            output.events = joined(output.events)
         return [outputs[index] for index in sorted(outputs)]
 
     def size(self, tokens: int) -> int:

@@ -6,13 +6,9 @@ from typing import Any
 
 from ftcoord.api.json_text import parse_json
 from ftcoord.api.statuses import InvalidField
+from ftcoord.engine.events import ToolCall
 
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # a JSON object
+__all__ = ["Chat", "Message", "ToolCall"]
 
 
 @dataclass(frozen=True)
@@ -50,9 +46,17 @@ def _call_for_template(call: ToolCall, where: str) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
-    functions: Sequence[Mapping[str, Any]]  # each: name, description, parameters
+    functions: Sequence[
+        Mapping[str, Any]
+    ]  # each: name, and perhaps description, parameters, strict
     template_kwargs: Mapping[str, Any]
     sent_bytes: int
+    tool_choice: str = "auto"  # or "none", or "required"
+    tool_name: str = ""  # the one tool that must be called
+    parallel_calls: bool = True  # False: a reply makes at most one call
+    continue_final_message: bool = False  # the reply goes on from the assistant's last message
+    reasoning_effort: str = ""  # "none" turns thinking off, where the template can
+    thinking: bool | None = None  # None: as the template or `reasoning_effort` has it
 
     @property
     def size(self) -> int:

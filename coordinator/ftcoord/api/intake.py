@@ -38,6 +38,10 @@ class Intake:
         except InvalidField as error:
             raise InvalidField(params.names.get(error.field, error.field), error.problem) from None
 
+    async def prepare_all(self, each_params: Sequence[RequestParams]) -> list[Request]:
+        """The requests of one call, whose answers share one limit."""
+        return [await self.prepare(params) for params in each_params]
+
     async def open(self, params: RequestParams) -> Answer:
         """Prepare a request, and an Answer that will take a chat's reply apart."""
         request = await self.prepare(params)

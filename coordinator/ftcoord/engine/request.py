@@ -59,3 +59,8 @@ class Update:
     # These two are set in the first update of output 0, which is the request's first.
     cached_tokens: int = 0
     prompt_logprobs: list[SampledToken] = field(default_factory=list)  # of prompt[1:]
+
+    def extend(self, later: "Update") -> None:
+        self.sampled += later.sampled
+        self.text += later.text
+        self.finish, self.matched_stop = later.finish, later.matched_stop
