@@ -19,6 +19,7 @@ from ftcoord.checkpoints.hub import open_repository
 from ftcoord.checkpoints.reader import Located, Reader
 from ftcoord.checkpoints.repository import Report, Repository, digest
 from ftcoord.checkpoints.tokenizers import Tokenizer, load_tokenizer
+from ftcoord.checkpoints.tokenizers.vocabulary import vocabulary_of
 from ftcoord.config import Config
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
     _warn_of_growth(spec, manifest, config.tensor_parallel)
     ends = {*generation.ids("eos_token_id"), *(tokenizer.end_ids if tokenizer else ())}
     end_ids = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
-    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults)
+    vocabulary = vocabulary_of(tokenizer, spec.vocab_size, end_ids).encode() if tokenizer else b""
+    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults, vocabulary)
 
 
 def describe_checkpoint(config: Config) -> ModelSpec:
