@@ -260,4 +260,5 @@ _add(scenarios.sample, rows=8, vocabulary=1003, scores="plain", temperature=1e-3
 _add(scenarios.sample, rows=8, vocabulary=1003, scores="plain", temperature=1e6, top_p=0.5)
 _add(scenarios.sample_mixed, small=True, rows=12, vocabulary=97)
 _add(scenarios.sample_mixed, rows=200, vocabulary=301)
+_add(scenarios.log_sum_exp_broken, small=True, vocabulary=203)
 _add(scenarios.sample_broken, small=True, vocabulary=203)

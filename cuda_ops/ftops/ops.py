@@ -293,7 +293,7 @@ class Ops(ABC):
 
     @abstractmethod
     def log_sum_exp(self, logits: Tensor) -> Tensor:
-        """[S, vocabulary] to [S]."""
+        """[S, vocabulary] to [S]. It is not finite for a row that holds NaN or +inf."""
 
     @abstractmethod
     def top_k(self, scores: Tensor, k: int) -> Tensor:

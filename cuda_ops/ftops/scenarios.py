@@ -375,6 +375,14 @@ def sample_mixed(given: Inputs, rows: int, vocabulary: int) -> Tensor:
     return given.ops.sample(given.scores(rows, vocabulary, "plain"), given.draws(settings))
 
 
+def log_sum_exp_broken(given: Inputs, vocabulary: int) -> Tensor:
+    """Whether the results are finite, on rows in which one score is not."""
+    logits = given.scores(6, vocabulary, "plain")
+    for row, value in enumerate(2 * [torch.nan, torch.inf, -torch.inf]):
+        logits[row, row // 3 * (vocabulary - 1)] = value
+    return given.ops.log_sum_exp(logits).isfinite()
+
+
 def sample_broken(given: Inputs, vocabulary: int) -> Tensor:
     """Whether the ids are valid, on rows in which some or all scores are not finite."""
     settings = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (1.0, 5, 0.9, 0.1), (1.0, 0, 0.5, 0.0)]

@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -15,12 +16,14 @@ import torch
 
 from ftcluster import codec, linux
 from ftcluster.manifest import Manifest
+from ftcluster.matching import Vocabulary
 from ftcluster.shards import Role
 from ftcluster.spec import ModelSpec
 from ftcluster.steps import Step, StepResult, Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftops.check import check
 from ftops.ops import Ops
+from ftworker.grammars import Grammars
 from ftworker.hops import Dialer, Link
 from ftworker.model.decoder import Decoder
 from ftworker.model.loader import Loader
@@ -95,6 +98,8 @@ class Executor:
         self.computing = False
         self.progress = 0  # grows for as long as a step is not stuck
         self._decoder: Decoder | None = None
+        self._grammars: tuple[bytes, Grammars] | None = None  # on the last stage, by vocabulary
+        self._compiler = ThreadPoolExecutor(2, "grammars")
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="compute", daemon=True).start()
 
@@ -132,6 +137,18 @@ class Executor:
     def stop(self, stop: Stop) -> None:
         if (loaded := self.loaded) and loaded.epoch == stop.epoch and (stage := loaded.stage):
             stage.stop(stop)
+
+    def precompile(self, grammar: str, done: Callable[[], None]) -> None:
+        """Compile a grammar beside the steps, so that none has to wait for it."""
+
+        def compile_it() -> None:
+            try:
+                if held := self._grammars:
+                    held[1].start(grammar)
+            finally:
+                done()
+
+        self._compiler.submit(compile_it)
 
     def is_sound(self, timeout_s: float) -> bool:
         """Whether the compute thread still answers, and its kernels are still right."""
@@ -188,6 +205,7 @@ class Executor:
         decoder = self._decoder = self._decoder or Decoder(self._ops, model.spec)
         self.holds = model.id, role
         decoder.load(Loader(self._ops, model.spec, role, read), report)
+        grammars = self._grammars_of(model if decoder.head else None)
         linux.return_freed_memory()
 
         if loaded.group:
@@ -205,7 +223,13 @@ class Executor:
         link = partial(Link, coordinator.dialer, counters=self.counters, failed=loaded.report_link)
         loaded.next = link(order.prepared.next) if order.prepared.HasField("next") else None
         loaded.followers = [link(peer) for peer in order.prepared.followers]
-        loaded.stage = Stage(runner, self.counters, last=decoder.head is not None)
+        loaded.stage = Stage(
+            runner,
+            self.counters,
+            last=decoder.head is not None,
+            grammars=grammars,
+            not_finite=lambda: runner.not_finite,
+        )
         takes_activations = role.rank == 0 and role.layers.start > 0
         loaded.bounds = Bounds(
             model.spec, runner.blocks, takes_activations=takes_activations, **sizes
@@ -215,8 +239,18 @@ class Executor:
         assigned = wire.Assigned(epoch=loaded.epoch, blocks=runner.blocks)
         coordinator.send(wire.WorkerMessage(assigned=assigned))
 
+    def _grammars_of(self, model: Model | None) -> Grammars | None:
+        """What is compiled outlives a plan, for as long as this stage samples that vocabulary."""
+        if not (model and model.vocabulary):
+            self._grammars = None
+            return None
+        if not (self._grammars and self._grammars[0] == model.vocabulary):
+            grammars = Grammars(Vocabulary.decode(model.vocabulary), time.thread_time)
+            self._grammars = model.vocabulary, grammars
+        return self._grammars[1]
+
     def _unload(self) -> None:
-        self._decoder = self.holds = None
+        self._decoder = self._grammars = self.holds = None
         self.load_progress = 0.0
         linux.return_freed_memory()
         torch.cuda.empty_cache()

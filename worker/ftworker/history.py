@@ -1,13 +1,21 @@
 """What the last stage remembers of a sequence, and the changes to the scores that follow."""
 
+import math
 from array import array
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcluster.steps import Row, SequenceStart
+from ftcluster.steps import Row, SampledToken, SequenceStart
+from ftworker.grammars import DeadEnd, Grammars, Matcher
+
+NOT_FINITE = (
+    "the model's logits are not finite (NaN or infinity): its weights may be damaged, "
+    "or it overflows float16 and needs `dtype: bfloat16`"
+)
 
 
 class Edits(NamedTuple):
@@ -19,14 +27,22 @@ class Edits(NamedTuple):
 
 
 class History:
-    def __init__(self, start: SequenceStart) -> None:
+    def __init__(self, start: SequenceStart, grammars: Grammars | None = None) -> None:
         self.start = start
         self.tokens = array("i", start.history)
+        self._matcher = None
+        self._dead_end: tuple[int, str] | None = None  # the latest row's first: where, and why
+        if start.grammar:
+            assert grammars is not None, "a grammar needs the vocabulary"
+            self._matcher = Matcher(grammars, start.grammar, start.end_ids)
 
     def extend(self, row: Row) -> None:
         """Take in a row's tokens. They overwrite any draft tokens that the coordinator rejected."""
         if row.end > self.start.prompt_length:
             self.tokens[row.start :] = row.tokens
+        if self._matcher:
+            self._matcher.rewind(max(0, row.start - self.start.prompt_length))
+            self._dead_end = None
 
     def given(self, position: int) -> int | None:
         """The token at a position inside the prompt, which is scored instead of drawn."""
@@ -40,17 +56,8 @@ class History:
     def edits(self, position: int) -> Edits | None:
         """Penalties, biases and bans on the token at `position`, given the tokens before it."""
         start, sampling = self.start, self.start.sampling
-        previous = self.tokens[position - 1]
-        banned = [
-            word[-1]
-            for word in sampling.bad_words
-            if len(word) == 1
-            or (
-                word[-2] == previous
-                and tuple(self.tokens[max(0, position + 1 - len(word)) : position]) == word[:-1]
-            )
-        ]
-        if position - start.prompt_length < start.min_new_tokens:
+        banned = self._bad_endings(position)
+        if not (self._may_end(position) or self._matcher):
             banned += start.end_ids
         repeats = sampling.repetition_penalty != 1
         counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
@@ -69,3 +76,43 @@ class History:
         offsets[ids.searchsorted(biased)] += [bias for _, bias in sampling.logit_bias]
         offsets[ids.searchsorted(banned)] = -np.inf
         return Edits(ids, penalties, offsets)
+
+    def mask(self, position: int) -> bytearray | None:
+        """The tokens that the grammar allows at `position`. Ask for a row's positions in order."""
+        if self._matcher is None or self._dead_end or position < self.start.prompt_length:
+            return None
+        output = self.tokens[self.start.prompt_length : position]
+        try:
+            return self._matcher.mask(output, self._bad_endings(position), self._may_end(position))
+        except DeadEnd as error:
+            self._dead_end = position, str(error)
+            return None
+
+    def failure(self, row: Row, sampled: Sequence[SampledToken]) -> str:
+        """Why a row's samples are of no use, if so. What follows a rejected draft cannot count."""
+        for position, sample in enumerate(sampled, row.end - row.samples + 1):
+            if not math.isfinite(sample.logprob):
+                return NOT_FINITE
+            if self._dead_end and self._dead_end[0] == position:
+                return self._dead_end[1]
+            if self.start.prompt_length <= position < row.end:
+                ends = sample.token in self.start.end_ids and self._may_end(position)
+                if ends or sample.token != self.tokens[position]:
+                    break
+        return ""
+
+    def _may_end(self, position: int) -> bool:
+        return position - self.start.prompt_length >= self.start.min_new_tokens
+
+    def _bad_endings(self, position: int) -> list[int]:
+        """The tokens that would complete a bad word."""
+        previous = self.tokens[position - 1]
+        return [
+            word[-1]
+            for word in self.start.sampling.bad_words
+            if len(word) == 1
+            or (
+                word[-2] == previous
+                and tuple(self.tokens[max(0, position + 1 - len(word)) : position]) == word[:-1]
+            )
+        ]

@@ -9,7 +9,7 @@ sequence can be forgotten, along with the Stop, as soon as that step has passed.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from typing import Protocol
@@ -17,7 +17,8 @@ from typing import Protocol
 import numpy as np
 
 from ftcluster.steps import Activations, Row, SampledToken, Step, StepResult, Stop
-from ftworker.history import History
+from ftworker.grammars import Grammars
+from ftworker.history import NOT_FINITE, History
 
 
 class Compute(Protocol):
@@ -41,10 +42,22 @@ class Counters:
 
 
 class Stage:
-    """`stop` may be called from another thread while `run` computes."""
+    """`stop` may be called from another thread while `run` computes.
 
-    def __init__(self, compute: Compute, counters: Counters, *, last: bool) -> None:
+    `not_finite` names the sequences that held NaN or infinity in the latest `compute.sample`.
+    """
+
+    def __init__(
+        self,
+        compute: Compute,
+        counters: Counters,
+        *,
+        last: bool,
+        grammars: Grammars | None = None,
+        not_finite: Callable[[], Iterable[int]] = tuple,
+    ) -> None:
         self._compute, self._counters, self._last = compute, counters, last
+        self._grammars, self._not_finite = grammars, not_finite
         self._lock = threading.Lock()
         self._finished = 0  # the number of the last step that has passed
         self.stopped: dict[int, int] = {}
@@ -85,13 +98,20 @@ class Stage:
     def _sample(self, step: Step) -> StepResult:
         rows, histories = step.rows, self.histories
         for start in step.starts:
-            histories[start.sequence] = History(start)
+            histories[start.sequence] = History(start, self._grammars)
         sampling = [row for row in rows if row.samples]
         for row in sampling:
             histories[row.sequence].extend(row)
-        sampled = iter(self._compute.sample(rows, step.activations, histories) if rows else ())
-        by_sequence = {row.sequence: list(islice(sampled, row.samples)) for row in sampling}
-        return StepResult(step.epoch, step.number, by_sequence)
+        result = StepResult(step.epoch, step.number, {})
+        if not rows:
+            return result
+        sampled = iter(self._compute.sample(rows, step.activations, histories))
+        result.errors = dict.fromkeys(self._not_finite(), NOT_FINITE)
+        for row in sampling:
+            own = result.sampled[row.sequence] = list(islice(sampled, row.samples))
+            if cause := histories[row.sequence].failure(row, own):
+                result.errors[row.sequence] = cause
+        return result
 
     def _without_stopped(self, step: Step) -> Step:
         kept = [row.sequence not in self.stopped for row in step.rows]

@@ -81,7 +81,10 @@ __global__ void __launch_bounds__(1024) LogSumExpKernel(float* out, const float*
   const Row row(logits, size);
   const float highest = row[row.Best()];
   float sum = 0;
-  row.ForEach([&](float score, int) { sum += expf(score - highest); });
+  // A NaN must reach the result, so what counts as -inf is read again as it is.
+  row.ForEach([&](float score, int id) {
+    sum += expf((score > -INFINITY ? score : row.scores[id]) - highest);
+  });
   sum = BlockReduce(sum, Sum());
   if (threadIdx.x == 0) out[blockIdx.x] = highest + logf(sum);
 }

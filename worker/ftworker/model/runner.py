@@ -1,8 +1,9 @@
 """Runs rows through a loaded decoder and its KV cache."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,12 +50,21 @@ class Alone:
     reduce = staticmethod(unreduced)
 
 
+class _Stream(NamedTuple):
+    x: Tensor  # the residual stream: of every token, or at the model's end, of those sampled
+    sums: Tensor | None = None  # of each token's stream, if x leaves some out
+
+
 class Runner:
     """Lives for one plan. `blocks` is the KV capacity, which may be less than was asked for.
 
     `step_tokens` and `step_rows` bound a step, and `max_context` bounds a sequence.
     `slots` is the number of recurrent states.
     `progressed` is called after each layer, to show that the step is not stuck.
+
+    `not_finite` lists the sequences whose prefill held NaN or infinity in the latest `sample`.
+    Attention multiplies hidden values by zero, so a NaN also spoils the tokens just before it. A
+    chunk must therefore fail before its blocks reach the prefix cache, though it samples nothing.
     """
 
     def __init__(
@@ -72,6 +82,7 @@ class Runner:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
         self._slots = slots
+        self.not_finite: list[int] = []
         self._ends_model = len(self._spec.layers) - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
@@ -95,7 +106,7 @@ class Runner:
 
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations:
         """Run a stage that is not the last, or a rank that is not the first."""
-        return self._transfers.download(self._run(rows, activations))[0].numpy()
+        return self._transfers.download(self._run(rows, activations).x)[0].numpy()
 
     def sample(
         self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
@@ -103,17 +114,22 @@ class Runner:
         """Run the last stage, and sample where the rows ask for it, in the order of the rows."""
         head = self._decoder.head
         assert head is not None
-        x = self._run(rows, activations)
+        x, sums = self._run(rows, activations)
         targets = [
             Target(histories[row.sequence], row.end - back + 1)
             for row in rows
             for back in range(row.samples, 0, -1)
         ]
         sampler = Sampler(self._ops, head.forward, self._transfers, self._progressed)
-        return sampler.sample(x, targets)
+        queued = sampler.queue(x, targets)
+        if sums is None:
+            self.not_finite, results = [], self._transfers.download(*queued)
+        else:
+            sums, *results = self._transfers.download(sums, *queued)
+            self.not_finite = _not_finite(rows, sums)
+        return sampler.read(targets, results)
 
-    def _run(self, rows: list[Row], activations: Activations | None) -> Tensor:
-        """The residual stream: of every token, or at the model's end, of those that are sampled."""
+    def _run(self, rows: list[Row], activations: Activations | None) -> _Stream:
         tokens = sum(len(row.tokens) for row in rows)
         graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
         batch = graph.load(rows) if graph else self._upload(rows)
@@ -127,13 +143,17 @@ class Runner:
 
         reduce = self._ranks.reduce
         if not self._ends_model or sum(row.samples for row in rows) == tokens:
-            return graph.replay(x, reduce) if graph else self._all.forward(x, batch, reduce)
+            x = graph.replay(x, reduce) if graph else self._all.forward(x, batch, reduce)
+            return _Stream(x)
         (sampled,) = self._transfers.upload(sampled_tokens(rows))
         if graph:
-            return graph.replay(x, reduce).index_select(0, sampled)
+            x = graph.replay(x, reduce)
+            return _Stream(x.index_select(0, sampled), x.sum(1))
         x = self._earlier.forward(x, batch, reduce)
+        sums = x.sum(1)
         kept = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
-        return self._last.forward(x, batch, reduce if len(sampled) else unreduced, kept)
+        x = self._last.forward(x, batch, reduce if len(sampled) else unreduced, kept)
+        return _Stream(x, sums)
 
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
@@ -176,3 +196,13 @@ class Runner:
         mixers = [layer.spec.mixer for layer in self._decoder.layers.values()]
         block_bytes = sum(mixer.block_bytes(self._spec.dtype, self._rank_count) for mixer in mixers)
         return fit_blocks(gpu, wanted, max(block_bytes, 1), self._rank_count, prepare)
+
+
+def _not_finite(rows: list[Row], sums: Tensor) -> list[int]:
+    """The sequences of the rows in which an unsampled token's sum is not finite."""
+    is_finite, first, found = np.isfinite(sums.numpy()), 0, []
+    for row in rows:
+        if not is_finite[first : first + len(row.tokens) - row.samples].all():
+            found.append(row.sequence)
+        first += len(row.tokens)
+    return found

@@ -14,6 +14,8 @@ from ftworker.model.transfers import Transfers
 
 # Logits are large, so a long prompt that is being scored passes the head in pieces.
 HEAD_ROWS = 256
+# For each value of a mask's byte, what its eight tokens add to their scores.
+_MASK_OFFSETS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 class Target(NamedTuple):
@@ -32,15 +34,18 @@ class Sampler:
         self._ops, self._head = ops, head
         self._transfers, self._progressed = transfers, progressed
 
-    def sample(self, x: Tensor, targets: list[Target]) -> list[SampledToken]:
-        """Sample the token that follows each row of x."""
-        pieces = [targets[at : at + HEAD_ROWS] for at in range(0, len(targets), HEAD_ROWS)]
+    def queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
+        """Sample the token that follows each row of x. Download the results, and `read` them."""
         queued: list[Tensor] = []
-        for number, piece in enumerate(pieces):
+        for number, piece in enumerate(_pieces(targets)):
             queued += self._queue(x[number * HEAD_ROWS :][:HEAD_ROWS], piece)
             self._progressed()
-        results = iter(self._transfers.download(*queued))
-        return [sample for piece in pieces for sample in _read(piece, results)]
+        return queued
+
+    @staticmethod
+    def read(targets: list[Target], downloaded: list[Tensor]) -> list[SampledToken]:
+        results = iter(downloaded)
+        return [sample for piece in _pieces(targets) for sample in _read(piece, results)]
 
     def _queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
         """Ids and their logprobs: those sampled, then the top and branches if a row asks."""
@@ -48,11 +53,12 @@ class Sampler:
         logits = self._head(x)
         normaliser = ops.log_sum_exp(logits)[:, None]
         edit = self._editor(targets, logits.shape[1])
+        mask = self._masker(targets, logits.shape[1])  # a GPU is still at work on the logits
 
         def with_logprobs(ids: Tensor) -> list[Tensor]:
             return [ids, logits.gather(1, ids.long()) - normaliser]
 
-        ids = ops.sample(edit(logits), self._draws(targets))
+        ids = ops.sample(mask(edit(logits)), self._draws(targets))
         given = [history.given(position) for history, position in targets]
         if any(token is not None for token in given):
             (own,) = upload(np.array([-1 if token is None else token for token in given], np.int32))
@@ -63,7 +69,7 @@ class Sampler:
         if top:
             results += with_logprobs(ops.top_k(logits, top))
         if branches:
-            scores = edit(logits - normaliser)  # beam search penalises log-probabilities
+            scores = mask(edit(logits - normaliser))  # beam search penalises log-probabilities
             best = ops.top_k(scores, branches)
             results += [*with_logprobs(best), scores.gather(1, best.long())]
         return results
@@ -83,6 +89,21 @@ class Sampler:
 
         return edit
 
+    def _masker(self, targets: list[Target], width: int) -> Callable[[Tensor], Tensor]:
+        """A function that gives -inf to each token that its row's grammar does not allow."""
+        masks = [history.mask(position) for history, position in targets]
+        if not any(masks):
+            return lambda scores: scores
+        size = -(-width // 8)
+        joined = b"".join([mask[:size] if mask else b"\xff" * size for mask in masks])
+        packed, table = self._transfers.upload(np.frombuffer(joined, np.uint8), _MASK_OFFSETS)
+
+        def mask(scores: Tensor) -> Tensor:
+            offsets = table.index_select(0, packed.int()).view(len(masks), -1)
+            return offsets[:, :width].contiguous().add_(scores)
+
+        return mask
+
     def _draws(self, targets: list[Target]) -> Draws:
         settings = [target.history.start.sampling for target in targets]
         keys = b"".join(history.key(position) for history, position in targets)
@@ -94,6 +115,10 @@ class Sampler:
             np.frombuffer(keys, np.int32).reshape(-1, 2),
         )
         return Draws(*fields)
+
+
+def _pieces(targets: list[Target]) -> list[list[Target]]:
+    return [targets[at : at + HEAD_ROWS] for at in range(0, len(targets), HEAD_ROWS)]
 
 
 def _widths(targets: list[Target]) -> tuple[int, int]:
