@@ -5,6 +5,7 @@ the validation context gives for its key, and otherwise from the working directo
 """
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -13,6 +14,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
@@ -87,6 +89,24 @@ def _secret(text: str) -> str:
     return text
 
 
+def _origin(text: str) -> str:
+    """As a browser writes it in the Origin header."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#*@,]+", origin):
+        raise ValueError(
+            f"{text!r} is not a web origin: write SCHEME://HOST[:PORT] with no path, "
+            "as in https://chat.example.com, or * for all"
+        )
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
+
+
+def _memory(size: int) -> int:
+    if size < 1 << 20:
+        raise ValueError("write auto, or an amount of at least 1MiB, as in 2GiB")
+    return size
+
+
 T = TypeVar("T")
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 Text = Annotated[str, Field(min_length=1)]
@@ -94,6 +114,9 @@ Source = Annotated[Text, AfterValidator(_path_or_hub_name)]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Listener = Annotated[Address, PlainValidator(_address)]
 Secret = Annotated[str, AfterValidator(_secret)]
+Origin = Annotated[str, AfterValidator(_origin)]
+Memory = Annotated[ByteSize, AfterValidator(_memory)]
+OrAuto = Annotated[T | None, BeforeValidator(lambda v: None if v == "auto" else v)]
 Seconds = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
 
 
@@ -169,12 +192,12 @@ class Config(Section):
     local_workers: NonNegativeInt = 0
     ray: RayConfig | None = None
 
-    max_context: Annotated[
-        Annotated[int, Field(ge=2)] | None, BeforeValidator(lambda v: None if v == "auto" else v)
-    ] = None
+    max_context: OrAuto[Annotated[int, Field(ge=2)]] = None
     kv_cache_tokens: PositiveInt | None = None
     max_running: PositiveInt = 256
     max_queued: NonNegativeInt = 1024
+    max_client_memory: OrAuto[Memory] = None
+    client_timeout_s: Seconds = 90  # longer than clients and proxies keep an idle connection
     prefix_cache: bool = True
     speculation: bool = True
     failure_timeout_s: Seconds = 5
@@ -183,6 +206,7 @@ class Config(Section):
     cluster_token: Secret | None = Field(default=None, repr=False)
     api_keys: OneOrMore[Secret] = Field(default=(), repr=False)
     allow_anonymous: bool = False
+    cors_origins: OneOrMore[Origin] = ()
     tls: Annotated[Tls, PlainValidator(_tls)] | None = None
 
     _name: str = PrivateAttr()

@@ -13,6 +13,7 @@ import grpc
 from ftcluster import network
 from ftcluster.network import Address
 from ftcluster.security import AsyncGuard, Gate, cluster_rule
+from ftcluster.sizes import format_bytes
 from ftcluster.v1.cluster_pb2_grpc import add_MembershipServicer_to_server
 from ftcoord.api.server import ApiServer
 from ftcoord.checkpoints import open_checkpoint
@@ -51,6 +52,7 @@ class Daemon:
         await workers_port.start()
         self._announce(address)
         self._spawn(self._report_readiness())
+        self._spawn(self._service.calls.keep_time())
         self._spawn(self._serve())
         for index in range(self._config.local_workers):
             self._spawn(run_local_worker(self._config, address, index))
@@ -135,8 +137,14 @@ class Daemon:
         config, api = self._config, self._api
         http = f", and HTTP on {api.http_address}" if api.http_address else ""
         log.info("serving %s: gRPC on %s%s", config.name, api.grpc_address, http)
+        log.info(
+            "clients may have %d gRPC and %d HTTP connections, and hold %s",
+            api.capacity.grpc_connections,
+            api.capacity.http_connections,
+            format_bytes(self._service.calls.max_bytes),
+        )
         reachable = workers._replace(host=socket.gethostname()) if workers.is_wildcard else workers
-        token = "FT_CLUSTER_TOKEN=<the token> " if config.cluster_token else ""
+        token = "FT_CLUSTER_TOKEN=TOKEN " if config.cluster_token else ""
         tls = " --tls-cert FILE --tls-key FILE --tls-ca FILE" if config.tls else ""
         self._service.join_command = f"{token}FT_COORDINATOR={reachable} ftworker{tls}"
         log.info("a worker joins with: %s", self._service.join_command)

@@ -2,7 +2,8 @@
 
 
 class RequestError(Exception):
-    pass
+    accepted = False  # true if it ended a request that had started, so that it is no refusal
+    request_id = ""
 
 
 class InvalidArgument(RequestError):
@@ -19,6 +20,18 @@ class FailedPrecondition(RequestError):
 
 class ResourceExhausted(RequestError):
     """A full queue, an oversized message, or a request that outgrew the KV cache."""
+
+
+class TooManyCalls(ResourceExhausted):
+    """A port has no room for another call."""
+
+
+class OutOfMemory(ResourceExhausted):
+    """All calls together hold too much, and this one held the most."""
+
+
+class TimedOut(RequestError):
+    """The client was too slow to send or to read."""
 
 
 class Unavailable(RequestError):

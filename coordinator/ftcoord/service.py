@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from ftcluster import linux
 from ftcluster.v1.admin_pb2 import ClusterStatus
+from ftcoord.calls import Calls, current_call
 from ftcoord.checkpoints import Checkpoint
 from ftcoord.cluster.cluster import Cluster
 from ftcoord.config import Config
@@ -18,6 +21,8 @@ from ftcoord.errors import RequestError, Unavailable
 
 log = logging.getLogger(__name__)
 
+# What Python's objects take, in bytes.
+_PROMPT_TOKEN_BYTES, _SAMPLED_TOKEN_BYTES, _CANDIDATE_BYTES = 40, 250, 110
 
 Outcome = Literal["finished", "cancelled", "failed", "refused"]
 
@@ -37,7 +42,10 @@ class RequestRecord:
 
 
 class Generation:
-    """A running request: iterate over its updates inside a `with`, whose end cancels it."""
+    """A running request: iterate over its updates inside a `with`, whose end cancels it.
+
+    Its prompt and its unread updates count against the call that submitted it.
+    """
 
     def __init__(self, service: Service, request: Request) -> None:
         self._service = service
@@ -49,18 +57,23 @@ class Generation:
         self._unread: dict[int, Update] = {}
         self._error: RequestError | None = None
         self._news = asyncio.Event()
+        self._call = current_call.get()
+        self._token_bytes = _SAMPLED_TOKEN_BYTES + request.top_logprobs * _CANDIDATE_BYTES
+        self._held = 0
         try:
             self._cluster = service.accepting()
             self._state = self._cluster.submit(request, self._receive)
         except RequestError as error:
-            self._error, self._record.outcome = error, "refused"
-            self._close()
+            error.request_id, self._record.outcome = request.id, "refused"
+            self._report()
             raise
+        self._hold(len(request.prompt) * _PROMPT_TOKEN_BYTES)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._hold(-self._held)
         if self._unfinished:
             self._cluster.cancel(self._state)
             self._close()
@@ -76,7 +89,15 @@ class Generation:
                 raise StopAsyncIteration
             self._news.clear()
             await self._news.wait()
-        return self._unread.pop(next(iter(self._unread)))
+        update = self._unread.pop(next(iter(self._unread)))
+        size = len(update.sampled) * self._token_bytes
+        self._held -= size
+        self._call.free_on_write(size)
+        return update
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._call.hold(size)
 
     def _receive(self, update: Update | RequestError) -> None:
         # A turn later, so that the next step is on its way before this token is written out.
@@ -84,6 +105,7 @@ class Generation:
         record = self._record
         if isinstance(update, RequestError):
             self._error, record.outcome = update, "failed"
+            update.accepted = True
             self._close()
             return
         if record.first_token_s is None:
@@ -91,6 +113,7 @@ class Generation:
             record.cached_tokens = update.cached_tokens
         record.new_tokens += len(update.sampled)
         self._service.tokens_generated += len(update.sampled)
+        self._hold((len(update.sampled) + len(update.prompt_logprobs)) * self._token_bytes)
         # The engine never waits for a reader. What a slow one has not read is merged.
         if (earlier := self._unread.setdefault(update.index, update)) is not update:
             earlier.extend(update)
@@ -107,10 +130,13 @@ class Generation:
             "%s after %.2f s: %d tokens in, %d out%s",
             *(record.outcome, record.total_s, record.prompt_tokens, record.new_tokens),
             f": {self._error}" if self._error else "",
-            extra={"request_id": record.id},
+            extra={"request_id": record.id, "unlimited": True},
         )
+        self._report()
+
+    def _report(self) -> None:
         for observer in self._service.observers:
-            observer(record)
+            observer(self._record)
 
 
 class Service:
@@ -121,6 +147,9 @@ class Service:
         self.closing = False
         self.join_command = ""
         self.tokens_generated = 0
+        self.refusals = Counter[str]()  # by reason
+        memory = config.max_client_memory or linux.available_memory() // 4
+        self.calls = Calls(memory, config.client_timeout_s)
         self.observers: list[Callable[[RequestRecord], None]] = []  # told when a request ends
 
     @property

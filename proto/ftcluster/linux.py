@@ -3,7 +3,10 @@
 import ctypes
 import math
 import os
+import resource
 import signal
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -34,6 +37,26 @@ def reuse_large_buffers() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def raise_file_limit(wanted: int) -> int:
+    """Raise the soft limit on open files towards `wanted`, and return what it then is."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
+
+
+def shut_down_connection(port: int, peer_host: str, peer_port: int) -> None:
+    """End a TCP connection that a library in this process has accepted on `port`."""
+    for found in psutil.Process().net_connections("tcp"):
+        if not found.raddr or (found.laddr[1], found.raddr[1]) != (port, peer_port):
+            continue
+        # A copy is checked and used, because the number could pass to another connection.
+        with suppress(OSError), socket.fromfd(found.fd, found.family, found.type) as copy:
+            host, its_port = copy.getpeername()[:2]
+            if (host.removeprefix("::ffff:"), its_port) == (peer_host, peer_port):
+                copy.shutdown(socket.SHUT_RDWR)
 
 
 def machine_id() -> str:

@@ -61,6 +61,7 @@ def locked(tmp_path_factory):
         "api_keys": [KEY, "another-key"],
         "cluster_token": TOKEN,
         "tls": self_signed(folder),
+        "cors_origins": ["https://Chat.example.com/"],
         "max_running": 2,
         "max_queued": 2,
         "kv_cache_tokens": 2 * CONTEXT,

@@ -3,8 +3,10 @@
 import http.client
 import json
 import os
+import re
 import ssl
 import subprocess
+from collections import Counter
 
 import transformers
 
@@ -81,6 +83,17 @@ def call(cluster, method, path, body=None, key=None):
         return response.status, (json.loads if is_json else bytes.decode)(response.read())
     finally:
         connection.close()
+
+
+def metric(cluster, name):
+    text = call(cluster, "GET", "/metrics", key=KEY)[1]
+    return float(re.search(rf"^ftcluster_{name} (.*)", text, re.MULTILINE)[1])
+
+
+def refusals(cluster):
+    text = call(cluster, "GET", "/metrics", key=KEY)[1]
+    rows = re.findall(r'^ftcluster_refusals_total{reason="(\w+)"} (.*)', text, re.MULTILINE)
+    return Counter({reason: int(float(count)) for reason, count in rows})
 
 
 def environment(cluster, **variables):

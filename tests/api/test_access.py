@@ -10,6 +10,7 @@ import openai
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -17,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import ftclient
 from ftcoord.api.server import client_gate, http_routes
 from ftcoord.config import Config
-from tests.api.support import KEY, TOKEN, call
+from tests.api.support import KEY, TOKEN, call, connect
 from tests.support.streams import outcome
 
 DRAIN = "/ftcluster.v1.Admin/Drain"
@@ -48,6 +49,49 @@ def test_every_http_route_refuses_a_missing_or_wrong_key(locked):
             for key in (KEY, "another-key", TOKEN, None, KEY[:-1])
         ]
         assert admitted == [True, True, *[bool(HEALTH_CHECK.search(path))] * 3], path
+
+
+def test_reflection_answers_under_both_of_its_names(cluster):
+    question = reflection_pb2.ServerReflectionRequest(list_services="").SerializeToString()
+    for version in ("v1", "v1alpha"):
+        method = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+        [answer] = cluster.channel.stream_stream(method)(iter([question]))
+        listed = reflection_pb2.ServerReflectionResponse.FromString(answer).list_services_response
+        assert "ftcluster.v1.Inference" in [service.name for service in listed.service]
+
+
+def exchange(cluster, method, path, **headers):
+    connection = connect(cluster)
+    connection.request(method, path, None, {k.replace("_", "-"): v for k, v in headers.items()})
+    response = connection.getresponse()
+    connection.close()
+    return response
+
+
+def test_a_key_may_come_in_anthropics_header(locked):
+    def status(**headers):
+        return exchange(locked, "GET", "/v1/models", **headers).status
+
+    assert status(x_api_key=KEY) == status(x_api_key=KEY, authorization="Bearer other") == 200
+    assert status(x_api_key="other", authorization=f"Bearer {KEY}") == 200
+    assert status(x_api_key=TOKEN) == status(x_api_key="") == 401
+
+
+def test_only_a_listed_origins_preflight_is_answered_and_it_needs_no_key(cluster, locked):
+    def preflight(cluster, origin):
+        asked = {"access_control_request_method": "POST", "origin": origin}
+        asked["access_control_request_headers"] = "authorization,x-stainless-os"
+        return exchange(cluster, "OPTIONS", "/v1/chat/completions", **asked)
+
+    origin, allowed = "https://chat.example.com", "access-control-allow-origin"
+    answer = preflight(locked, origin)
+    assert (answer.status, answer.getheader(allowed)) == (200, origin)
+    assert answer.getheader("access-control-allow-headers") == "authorization,x-stainless-os"
+    assert preflight(locked, "https://chat.example.com.evil.test").getheader(allowed) is None
+    assert preflight(cluster, origin).getheader(allowed) is None
+
+    refused = exchange(locked, "GET", "/v1/models", origin=origin)
+    assert (refused.status, refused.getheader(allowed)) == (401, origin)
 
 
 def test_health_needs_no_key(locked):

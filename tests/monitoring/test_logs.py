@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 HOSTILE = "a\nforged line\r\x1b[2J\u2028\u202e café"
 
@@ -25,9 +26,23 @@ except ArithmeticError:
 """
 
 
-def run(**variables):
+FLOOD = """
+import logging
+from ftcluster.logs import setup_logging
+
+setup_logging("ftcoord")
+log = logging.getLogger("ftcoord.service")
+for number in range(1000):
+    log.warning("refused call %d", number)
+    logging.getLogger("asyncio").error(f"a library's complaint {number}")
+    log.info("served request %d", number, extra={"unlimited": True})
+log.warning("something else")
+"""
+
+
+def run(program=PROGRAM, **variables):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("FT_LOG_")} | variables
-    command = [sys.executable, "-c", PROGRAM]
+    command = [sys.executable, "-c", program]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -45,6 +60,18 @@ def test_json_records_give_back_the_very_text():
     assert records[1]["message"] == f"worker {HOSTILE} joined"
     assert records[1]["request_id"] == HOSTILE
     assert "request_id" not in records[0]
+
+
+def test_repeats_are_left_out_and_counted_but_no_requests_record_is():
+    messages = [line.partition("ftcoord: ")[2] for line in run(FLOOD).stderr.splitlines()]
+    starts = Counter(" ".join(message.split()[:2]) for message in messages)
+    assert (starts["refused call"], starts["a library's"]) == (40, 40)
+    assert starts["served request"] == 1000
+    assert messages[-3:] == [
+        "something else",
+        "left out 960 more records like this: refused call 999",
+        "left out 960 more records like this: a library's complaint 999",
+    ]
 
 
 def test_an_unknown_level_is_refused_with_the_choices():

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 from collections import Counter
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import httpx2 as httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ftcluster.network import Address
+from ftcluster.security import bearer
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.cluster import PATIENCE_S, Cluster, wait_for
+from tests.support.cluster import PATIENCE_S, Cluster, request, wait_for
 
 KEY, SPARE = "metrics-key", 'a "spare" \\ {x="1"}'
 
@@ -31,6 +34,11 @@ def cluster(tmp_path_factory):
 def get(cluster, key=KEY):
     headers = {"authorization": f"Bearer {key}"}
     return httpx.get(f"{cluster.url}/metrics", headers=headers, trust_env=False)
+
+
+def post(cluster, body, path="/v1/completions", key=KEY):
+    headers = {"authorization": f"Bearer {key}"}
+    return httpx.post(cluster.url + path, json=body, headers=headers, trust_env=False)
 
 
 def scrape(cluster):
@@ -85,6 +93,46 @@ def test_a_request_leaves_one_json_record_with_its_id_and_none_of_its_text(clust
     assert KEY not in logs
 
 
+def test_every_refusal_is_counted_and_logged_without_the_clients_text(cluster):
+    private, logged, before = "private-words", len(cluster.coordinator.log), scrape(cluster)
+    post(cluster, {"prompt": private}, key=private)
+    post(cluster, {"prompt": private, "top_p": 2})
+    post(cluster, {"prompt": private, f"{private} {private}": 2})
+    post(cluster, {"prompt": private, "model": private})
+    post(cluster, {}, f"/{private}")
+    with socket.create_connection(Address.parse(cluster.settings["http"])) as sock:
+        sock.sendall(f"{private}\r\n\r\n".encode())
+        assert sock.recv(12) == b"HTTP/1.1 400"
+    generate = "/ftcluster.v1.Inference/Generate"
+    for method, data, key in [
+        (generate, b"", private),
+        (generate, request(private, top_logprobs=999).SerializeToString(), KEY),
+        (generate, private.encode(), KEY),
+        (generate, bytes(17 << 20), KEY),
+        (f"/{private}/{private}", b"", KEY),
+    ]:
+        with pytest.raises(grpc.RpcError):
+            cluster.channel.unary_unary(method)(data, metadata=bearer(key))
+
+    expected = {"unauthenticated": 2, "invalid": 5, "not_found": 1, "no_route": 2, "too_large": 1}
+    wait_for(lambda: (scrape(cluster) - before)["refusals_total", "too_large"])
+    grown = scrape(cluster) - before
+    assert {key[1]: n for key, n in grown.items() if key[0] == "refusals_total"} == expected
+    assert not grown["requests_total", "refused"]
+    log = cluster.coordinator.log[logged:]
+    assert Counter(re.findall(r"refused .* from 127.0.0.1 \((\w+)\)", log)) == expected
+    assert "refused /v1/completions from 127.0.0.1 (invalid): top_p" in log
+    assert private not in log
+
+
+def test_with_no_pipeline_a_client_is_told_when_to_come_back(cluster, tmp_path):
+    with Cluster(tmp_path, cluster.settings["model"], wait=False) as empty:
+        empty.wait_until(lambda status: status.layers)
+        answer = post(empty, {"prompt": [1]})
+        assert (answer.status_code, answer.headers["retry-after"]) == (503, "5")
+        assert scrape(empty)["refusals_total", "unavailable"] == 1
+
+
 def test_a_full_cluster_shows_its_queue_its_refusals_and_its_cancels(cluster):
     before, last = scrape(cluster), cluster.workers[cluster.stages()[-1].name]
     last.send_signal(signal.SIGSTOP)  # so that nothing ends by itself
@@ -97,6 +145,7 @@ def test_a_full_cluster_shows_its_queue_its_refusals_and_its_cancels(cluster):
 
     with pytest.raises(grpc.RpcError):
         cluster.generate([4], max_new_tokens=1)
+    over_http = post(cluster, {"prompt": [4]})
     full = scrape(cluster)
     for stream in reversed(streams):
         stream.cancel()
@@ -106,7 +155,9 @@ def test_a_full_cluster_shows_its_queue_its_refusals_and_its_cancels(cluster):
     assert (full["running_sequences",], full["queued_requests",]) == (2, 1)
     assert 2 <= full["kv_used_blocks",] < full["kv_capacity_blocks",]
     grown = scrape(cluster) - before
-    assert (grown["requests_total", "refused"], grown["requests_total", "cancelled"]) == (1, 3)
+    assert (grown["requests_total", "refused"], grown["requests_total", "cancelled"]) == (2, 3)
+    assert grown["refusals_total", "queue"] == 2
+    assert (over_http.status_code, over_http.headers["retry-after"]) == (429, "1")
     assert grown["request_seconds_count",] == 0
 
 

@@ -15,7 +15,7 @@ from ftcoord.api.chat import Chat, Message, ToolCall
 from ftcoord.api.intake import Intake
 from ftcoord.api.json_text import parse_json
 from ftcoord.api.params import RequestParams, check_count
-from ftcoord.api.statuses import InvalidField, aborting
+from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop
 from ftcoord.engine.request import Finish
 from ftcoord.service import Service
@@ -36,52 +36,47 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._intake = Intake(service)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with aborting(context):
-            answer = await self._open(request)
-            with self._service.submit(answer.request) as generation:
-                outputs = await answer.whole(generation)
-            return await _respond(request, answer, outputs, answer.prompt_logprobs)
+        answer = await self._open(request)
+        with self._service.submit(answer.request) as generation:
+            outputs = await answer.whole(generation)
+        return await _respond(request, answer, outputs, answer.prompt_logprobs)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written, not yielded: a cancelled generator would hold on to its work until collected.
-        async with aborting(context):
-            answer = await self._open(request)
-            with self._service.submit(answer.request) as generation:
-                async for update in generation:
-                    outputs = [answer.add(update)]
-                    await context.write(
-                        await _respond(request, answer, outputs, update.prompt_logprobs)
-                    )
+        answer = await self._open(request)
+        with self._service.submit(answer.request) as generation:
+            async for update in generation:
+                outputs = [answer.add(update)]
+                await context.write(
+                    await _respond(request, answer, outputs, update.prompt_logprobs)
+                )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with aborting(context):
-            self._intake.check_model(request.model)
-            text: str | Chat = request.text
-            if request.HasField("chat"):
-                text = await off_loop(request.ByteSize(), _chat, request.chat)
-            special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            return pb.TokenizeResponse(ids=await self._intake.tokenize(text, special))
+        self._intake.check_model(request.model)
+        text: str | Chat = request.text
+        if request.HasField("chat"):
+            text = await off_loop(request.ByteSize(), _chat, request.chat)
+        special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return pb.TokenizeResponse(ids=await self._intake.tokenize(text, special))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        async with aborting(context):
-            self._intake.check_model(request.model)
-            text = await self._intake.detokenize(request.ids, skip_special_tokens=False)
-            return pb.DetokenizeResponse(text=text)
+        self._intake.check_model(request.model)
+        text = await self._intake.detokenize(request.ids, skip_special_tokens=False)
+        return pb.DetokenizeResponse(text=text)
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.Model:
-        async with aborting(context):
-            checkpoint = self._service.checkpoint
-            return pb.Model(
-                name=self._service.config.name,
-                aliases=self._service.config.aliases,
-                vocab_size=checkpoint.spec.vocab_size,
-                max_context=self._service.max_context,
-                end_ids=sorted(checkpoint.end_ids),
-                has_tokenizer=checkpoint.tokenizer is not None,
-                has_chat_template=bool(checkpoint.tokenizer and checkpoint.tokenizer.can_chat),
-            )
+        checkpoint = self._service.checkpoint
+        return pb.Model(
+            name=self._service.config.name,
+            aliases=self._service.config.aliases,
+            vocab_size=checkpoint.spec.vocab_size,
+            max_context=self._service.max_context,
+            end_ids=sorted(checkpoint.end_ids),
+            has_tokenizer=checkpoint.tokenizer is not None,
+            has_chat_template=bool(checkpoint.tokenizer and checkpoint.tokenizer.can_chat),
+        )
 
     async def _open(self, request: pb.GenerateRequest) -> Answer:
         return await self._intake.open(await off_loop(request.ByteSize(), _params, request))
@@ -99,9 +94,8 @@ class Admin(admin_pb2_grpc.AdminServicer):
     async def Drain(
         self, request: admin_pb2.DrainRequest, context: Context
     ) -> admin_pb2.DrainResponse:
-        async with aborting(context):
-            await self._service.drain(request.worker)
-            return admin_pb2.DrainResponse()
+        await self._service.drain(request.worker)
+        return admin_pb2.DrainResponse()
 
 
 def _params(request: pb.GenerateRequest) -> RequestParams:

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ftcluster.v1.admin_pb2 import WorkerState, WorkerStatus
+from ftcoord.api.statuses import REFUSAL_REASONS
 from ftcoord.service import Outcome, RequestRecord, Service
 
 _Gauge = GaugeMetricFamily
@@ -32,12 +33,20 @@ _CLUSTER: _Table = [
     (_Counter, "failovers", "failovers", "Pipelines lost to a failure."),
 ]
 
+_REPLICA: _Table = [
+    (_Gauge, "ready", "ready", "1 while it serves."),
+    (_Gauge, "running_sequences", "running", "Sequences in its batch."),
+    (_Gauge, "kv_used_blocks", "kv_blocks_used", "KV blocks that its sequences hold."),
+    (_Gauge, "kv_capacity_blocks", "kv_blocks_total", "Its KV blocks in all."),
+]
+
 _WORKER: _Table = [
     (_Gauge, "layers", "layer_count", "Layers in its stage."),
     (_Gauge, "live_sequences", "live_sequences", "Sequences that it has not released."),
     (_Gauge, "memory_bytes", "memory_bytes", "Memory that it offers."),
     (_Gauge, "weight_bytes", "weight_bytes", "The most that its weights take."),
     (_Gauge, "kv_bytes", "kv_bytes", "Memory for its KV cache, when full."),
+    (_Gauge, "quarantine_seconds", "quarantine_s", "How much longer it is only a last resort."),
     (_Counter, "busy_seconds", "busy_s", "Time spent computing. Its rate is the busy share."),
     (_Counter, "computed_tokens", "tokens_computed", "Positions that its layers ran."),
     (_Counter, "stops", "stops_received", "Sequences for which it received a Stop."),
@@ -52,6 +61,7 @@ def routes(service: Service) -> list[Route]:
     prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = prometheus.CollectorRegistry()
     registry.register(_StatusCollector(service))
+    registry.register(_ClientsCollector(service))
     prometheus.ProcessCollector(registry=registry)
     service.observers.append(_RequestMetrics(registry).observe)
 
@@ -94,6 +104,21 @@ class _RequestMetrics:
             self._next_token.observe(decoding_s / (record.new_tokens - 1))
 
 
+class _ClientsCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        calls = self._service.calls
+        yield _Gauge("ftcluster_calls", "Calls in progress, this one included.", len(calls))
+        yield _Gauge("ftcluster_client_memory_bytes", "Requests and unsent answers.", calls.held)
+        yield _Gauge("ftcluster_client_memory_limit_bytes", "max_client_memory.", calls.max_bytes)
+        refusals = _Counter("ftcluster_refusals", "Calls refused or cut off.", labels=["reason"])
+        for reason in REFUSAL_REASONS:
+            refusals.add_metric([reason], self._service.refusals[reason])
+        yield refusals
+
+
 class _StatusCollector(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -109,6 +134,12 @@ class _StatusCollector(Collector):
             states.add_metric([name.removeprefix("WORKER_STATE_").lower()], count)
         yield states
 
+        for kind, name, field, text in _REPLICA:
+            family = kind(f"ftcluster_replica_{name}", text, labels=["replica"])
+            for replica in status.replicas:
+                family.add_metric([str(replica.index)], getattr(replica, field))
+            yield family
+
         labels = ["worker", "stage"]
         for kind, name, field, text in _WORKER:
             family = kind(f"ftcluster_worker_{name}", text, labels=labels)
@@ -121,6 +152,13 @@ class _StatusCollector(Collector):
         for worker in status.workers:
             hops.add_metric(_labels(worker), worker.hops, worker.hop_s)
         yield hops
+
+        text = "1 for each worker of a replica."
+        members = _Gauge("ftcluster_worker_replica_info", text, labels=[*labels, "replica"])
+        for worker in status.workers:
+            if worker.HasField("replica"):
+                members.add_metric([*_labels(worker), str(worker.replica)], 1)
+        yield members
 
 
 def _labels(worker: WorkerStatus) -> list[str]:

@@ -1,32 +1,33 @@
 """The two ports that clients use, and the list of what each serves."""
 
 import asyncio
-import logging
-import socket
-import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import grpc
-import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from ftcluster import network
+from ftcluster import linux, network
 from ftcluster.errors import UserError
 from ftcluster.network import Address
-from ftcluster.security import AsyncGuard, Gate, Rule, cluster_rule
+from ftcluster.security import Gate, Rule, cluster_rule
 from ftcluster.v1 import admin_pb2_grpc, inference_pb2_grpc
 from ftcoord.api import dashboard, grpc_services, metrics, openai, triton
-from ftcoord.api.http import Edge
+from ftcoord.api.capacity import WANTED_FILES, Capacity
+from ftcoord.api.grpc_edge import GrpcEdge
+from ftcoord.api.http import Edge, allow_origins
+from ftcoord.api.http_server import HttpServer
 from ftcoord.api.limits import MAX_BODY_BYTES
+from ftcoord.api.reflection import add_reflection
+from ftcoord.api.statuses import message_of, status_of
+from ftcoord.calls import Pool, Pools
 from ftcoord.config import Config
+from ftcoord.errors import RequestError
 from ftcoord.service import Service
 
 _Health = health_pb2.HealthCheckResponse
+_HANDSHAKE_S = 5  # gRPC cannot be made to drop a silent connection for a new one, so this is short
 
 
 def add_grpc_services(server: grpc.aio.Server, service: Service) -> list[str]:
@@ -38,6 +39,16 @@ def add_grpc_services(server: grpc.aio.Server, service: Service) -> list[str]:
 
 def http_routes(service: Service) -> list[Route]:
     return [route for api in (openai, triton, metrics, dashboard) for route in api.routes(service)]
+
+
+def error_response(error: RequestError, path: str) -> Response:
+    """An error, in the shape of the API that the path belongs to."""
+    status = status_of(error).http
+    if status == 401 and path == "/":
+        return dashboard.page(status)
+    if f"{path}/".startswith("/v2/"):
+        return JSONResponse({"error": message_of(error)}, status)
+    return JSONResponse(openai.error_body(error), status)
 
 
 def client_gate(config: Config) -> Gate:
@@ -57,38 +68,54 @@ class ApiServer:
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self.capacity = Capacity.of(linux.raise_file_limit(WANTED_FILES))
+        self._gate = client_gate(service.config)
         self._ready = False
-        self._http: _HttpServer | None = None
+        self._http: HttpServer | None = None
 
     async def start(self) -> None:
-        config = self._service.config
-        gate = client_gate(config)
-        self._grpc = grpc.aio.server(
-            interceptors=[AsyncGuard(gate)], options=network.server_options(MAX_BODY_BYTES)
-        )
+        await self._start_grpc()
+        if address := self._service.config.http:
+            try:
+                self._start_http(address)
+            except UserError:
+                await self._grpc.stop(None)
+                raise
+
+    async def _start_grpc(self) -> None:
+        config, capacity = self._service.config, self.capacity
+        pools = Pools(Pool(capacity.grpc_calls), Pool(capacity.probes))
+        edge = GrpcEdge(self._gate, pools, self._service)
+        options = [
+            *network.server_options(MAX_BODY_BYTES),
+            ("grpc.max_allowed_incoming_connections", capacity.grpc_connections),
+            ("grpc.server_handshake_timeout_ms", _HANDSHAKE_S * 1000),
+            ("grpc.max_connection_idle_ms", round(config.client_timeout_s * 1000)),
+        ]
+        self._grpc = grpc.aio.server(interceptors=[edge], options=options)
         self._names = add_grpc_services(self._grpc, self._service)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, self._grpc)
+        add_reflection(self._grpc, [*self._names, health.SERVICE_NAME])
         await self._health.set("liveness", _Health.SERVING)
         await self.set_ready(False)
 
         self.grpc_address = network.bind(self._grpc, config.listen, config.tls)
+        edge.port = self.grpc_address.port
         await self._grpc.start()
-        if config.http is None:
-            return
+
+    def _start_http(self, address: Address) -> None:
+        service, capacity = self._service, self.capacity
         routes = [
             Route("/health", self._readiness),
             Route("/health/live", self._liveness),
-            *http_routes(self._service),
+            *http_routes(service),
         ]
-        try:
-            self._http = _HttpServer(Edge(routes, gate), config)
-            self.http_address = self._http.start(config.http)
-        except UserError:
-            await self._grpc.stop(None)
-            raise
+        pools = Pools(Pool(capacity.http_calls), Pool(capacity.probes))
+        edge = Edge(routes, error_response, self._gate, pools, service)
+        app = allow_origins(edge, service.config.cors_origins)
+        self._http = HttpServer(app, service, capacity.http_connections)
+        self.http_address = self._http.start(address)
 
     async def set_ready(self, ready: bool) -> None:
         self._ready = ready
@@ -108,47 +135,3 @@ class ApiServer:
 
     async def _liveness(self, _: Request) -> JSONResponse:
         return JSONResponse({"live": True})
-
-
-class _HttpServer(uvicorn.Server):
-    """uvicorn as a guest on the daemon's loop, which keeps its own signals and logging."""
-
-    def __init__(self, app: Edge, config: Config) -> None:
-        logging.getLogger("uvicorn").setLevel(logging.WARNING)
-        settings = uvicorn.Config(
-            app,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            # Longer than clients and proxies keep an idle connection, so that they close it first.
-            timeout_keep_alive=90,
-            ssl_certfile=config.tls.cert if config.tls else None,
-            ssl_keyfile=config.tls.key if config.tls else None,
-        )
-        try:
-            settings.load()
-        except ssl.SSLError as error:
-            raise UserError(f"cannot use the TLS certificate and key for HTTP: {error}") from None
-        super().__init__(settings)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-    def start(self, address: Address) -> Address:
-        listener = network.listening_socket(address)
-        # Accepted sockets inherit this. Without it, Nagle's algorithm would hold back tokens.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._serving = asyncio.create_task(self.serve([listener]))
-        return address._replace(port=listener.getsockname()[1])
-
-    async def stop(self, grace_s: float) -> None:
-        self.should_exit = True
-        await asyncio.wait([self._serving], timeout=grace_s)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()  # the edge then cancels its work
-        await self._serving

@@ -1,9 +1,7 @@
 """The one table from a RequestError to each protocol's status."""
 
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
 
@@ -46,6 +44,10 @@ class TooLarge(errors.ResourceExhausted):
     """Unlike a full queue, this is not worth another try."""
 
 
+class TooManyConnections(errors.ResourceExhausted):
+    pass
+
+
 class Unauthenticated(RequestError):
     pass
 
@@ -59,27 +61,36 @@ class WrongMethod(RequestError):
 
 
 class Status(NamedTuple):
+    reason: str  # in the metrics and the log
     grpc: grpc.StatusCode
     http: int
-    openai_type: str
     openai_code: str | None = None
+
+    @property
+    def quotes_client(self) -> bool:
+        """Whether the message may repeat what the client wrote, which no log may."""
+        return self.http in (400, 404, 405, 409)
 
 
 _Code = grpc.StatusCode
-_INVALID = "invalid_request_error"
 _STATUSES: dict[type, Status] = {
-    errors.InvalidArgument: Status(_Code.INVALID_ARGUMENT, 400, _INVALID),
-    ContextExceeded: Status(_Code.INVALID_ARGUMENT, 400, _INVALID, "context_length_exceeded"),
-    Unauthenticated: Status(_Code.UNAUTHENTICATED, 401, _INVALID, "invalid_api_key"),
-    errors.NotFound: Status(_Code.NOT_FOUND, 404, _INVALID, "model_not_found"),
-    NoSuchRoute: Status(_Code.UNIMPLEMENTED, 404, _INVALID, "unknown_url"),
-    WrongMethod: Status(_Code.UNIMPLEMENTED, 405, _INVALID),
-    errors.FailedPrecondition: Status(_Code.FAILED_PRECONDITION, 409, _INVALID),
-    TooLarge: Status(_Code.RESOURCE_EXHAUSTED, 413, _INVALID),
-    errors.ResourceExhausted: Status(_Code.RESOURCE_EXHAUSTED, 429, "rate_limit_error"),
-    errors.Unavailable: Status(_Code.UNAVAILABLE, 503, "server_error"),
-    RequestError: Status(_Code.INTERNAL, 500, "server_error"),
+    errors.InvalidArgument: Status("invalid", _Code.INVALID_ARGUMENT, 400),
+    ContextExceeded: Status("context", _Code.INVALID_ARGUMENT, 400, "context_length_exceeded"),
+    Unauthenticated: Status("unauthenticated", _Code.UNAUTHENTICATED, 401, "invalid_api_key"),
+    errors.NotFound: Status("not_found", _Code.NOT_FOUND, 404, "model_not_found"),
+    NoSuchRoute: Status("no_route", _Code.UNIMPLEMENTED, 404, "unknown_url"),
+    WrongMethod: Status("no_route", _Code.UNIMPLEMENTED, 405),
+    errors.TimedOut: Status("timeout", _Code.DEADLINE_EXCEEDED, 408),
+    errors.FailedPrecondition: Status("precondition", _Code.FAILED_PRECONDITION, 409),
+    TooLarge: Status("too_large", _Code.RESOURCE_EXHAUSTED, 413),
+    errors.ResourceExhausted: Status("queue", _Code.RESOURCE_EXHAUSTED, 429),
+    errors.TooManyCalls: Status("calls", _Code.RESOURCE_EXHAUSTED, 429),
+    TooManyConnections: Status("connections", _Code.RESOURCE_EXHAUSTED, 429),
+    errors.OutOfMemory: Status("memory", _Code.RESOURCE_EXHAUSTED, 429),
+    errors.Unavailable: Status("unavailable", _Code.UNAVAILABLE, 503),
+    RequestError: Status("internal", _Code.INTERNAL, 500),
 }
+REFUSAL_REASONS = sorted({status.reason for status in _STATUSES.values()} - {"internal"})
 
 
 def status_of(error: RequestError) -> Status:
@@ -89,12 +100,3 @@ def status_of(error: RequestError) -> Status:
 def message_of(error: RequestError) -> str:
     """The error's text, made fit to send: it may quote whatever the client wrote."""
     return str(error).encode(errors="backslashreplace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-
-
-@asynccontextmanager
-async def aborting(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
-    """End a gRPC call with the status of any RequestError."""
-    try:
-        yield
-    except RequestError as error:
-        await context.abort(status_of(error).grpc, message_of(error))

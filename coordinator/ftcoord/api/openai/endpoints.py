@@ -15,9 +15,9 @@ from starlette.types import Receive, Scope, Send
 
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer, Output
-from ftcoord.api.http import openai_error
 from ftcoord.api.intake import Intake
 from ftcoord.api.openai.choices import ChatChoice, Choice, CompletionChoice, Json
+from ftcoord.api.openai.errors import error_body
 from ftcoord.api.openai.parameters import Body, ChatBody, CompletionBody
 from ftcoord.api.params import RequestParams
 from ftcoord.api.statuses import InvalidField
@@ -181,7 +181,7 @@ class _Exchange:
         except RequestError as error:
             if not events.started:
                 raise
-            await events.send(_encode(openai_error(error)))
+            await events.send(_encode(error_body(error)))
         await events.send("[DONE]", last=True)
 
     def _usage(self) -> Json:

@@ -18,6 +18,7 @@ from ftcoord.api.tasks import off_loop
 from ftcoord.api.triton import rows, signatures, word_lists
 from ftcoord.api.triton.batch import Batch, Row, padding
 from ftcoord.api.triton.tensors import Array, Tensors, WireTensor, allocate
+from ftcoord.calls import current_call
 from ftcoord.service import Service
 
 Progress = Callable[[Tensors], Awaitable[None]]
@@ -109,12 +110,15 @@ class Models:
     ) -> Batch:
         size = sum(array.size for array in inputs.values())
         by_row = await off_loop(size, rows.params_of_rows, inputs, request_id, names)
-        requests = [await self._intake.prepare(params) for params in by_row]
+        requests = await self._intake.prepare_all(by_row)
         started = [
             Row(request, running.enter_context(self._service.submit(request)))
             for request in requests
         ]
-        return Batch(started, width=inputs["input_ids"].shape[1])
+        batch = Batch(started, width=inputs["input_ids"].shape[1])
+        size = sum(array.nbytes for array in batch.tensors.values())
+        running.enter_context(current_call.get().holding(size))
+        return batch
 
     async def _select(self, outputs: Tensors, wanted: Sequence[str]) -> Tensors:
         if "OUTPUT_0" in wanted:

@@ -8,10 +8,12 @@ import grpc
 
 from ftcluster.triton import triton_pb2 as pb
 from ftcluster.triton import triton_pb2_grpc
-from ftcoord.api.statuses import aborting, message_of
+from ftcoord.api.refusals import Refusals
+from ftcoord.api.statuses import message_of
 from ftcoord.api.triton import signatures
 from ftcoord.api.triton.models import Call, Models
 from ftcoord.api.triton.tensors import Tensors, WireTensor, describe, to_raw
+from ftcoord.calls import current_call
 from ftcoord.errors import InvalidArgument, NotFound, RequestError
 from ftcoord.service import Service
 
@@ -22,13 +24,14 @@ _MAX_REQUESTS_A_STREAM = 1024
 
 
 def add_service(server: grpc.aio.Server, service: Service) -> str:
-    triton_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(_Triton(Models(service)), server)
+    triton_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(_Triton(service), server)
     return "inference.GRPCInferenceService"
 
 
 class _Triton(triton_pb2_grpc.GRPCInferenceServiceServicer):
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self, service: Service) -> None:
+        self._models = Models(service)
+        self._refusals = Refusals(service)
 
     async def ServerLive(self, request: object, context: Context) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -57,22 +60,19 @@ class _Triton(triton_pb2_grpc.GRPCInferenceServiceServicer):
     async def ModelMetadata(
         self, request: pb.ModelMetadataRequest, context: Context
     ) -> pb.ModelMetadataResponse:
-        async with aborting(context):
-            signature = signatures.find(request.name, request.version)
+        signature = signatures.find(request.name, request.version)
         return pb.ModelMetadataResponse(**signature.metadata())
 
     async def ModelConfig(
         self, request: pb.ModelConfigRequest, context: Context
     ) -> pb.ModelConfigResponse:
-        async with aborting(context):
-            signature = signatures.find(request.name, request.version)
+        signature = signatures.find(request.name, request.version)
         return pb.ModelConfigResponse(config=pb.ModelConfig(**signature.config()))
 
     async def ModelInfer(
         self, request: pb.ModelInferRequest, context: Context
     ) -> pb.ModelInferResponse:
-        async with aborting(context):
-            outputs = await self._models.infer(_call(request))
+        outputs = await self._models.infer(_call(request))
         return _response(request, outputs)
 
     async def ModelStreamInfer(  # type: ignore[override]  # it writes instead of yielding
@@ -101,10 +101,13 @@ class _Triton(triton_pb2_grpc.GRPCInferenceServiceServicer):
             response.parameters["triton_final_response"].bool_param = final
             await write(pb.ModelStreamInferResponse(error_message=error, infer_response=response))
 
-        try:
-            await send(await self._models.infer(_call(request), send), final=True)
-        except RequestError as error:
-            await send({}, final=True, error=message_of(error))
+        call = current_call.get()
+        with call.holding(request.ByteSize()):
+            try:
+                await send(await self._models.infer(_call(request), send), final=True)
+            except RequestError as error:
+                self._refusals.note(error, call.peer, "a request on a Triton stream")
+                await send({}, final=True, error=message_of(error))
 
 
 def _call(request: pb.ModelInferRequest) -> Call:

@@ -23,7 +23,7 @@ from ftcoord.api.tasks import off_loop
 from ftcoord.api.triton import signatures
 from ftcoord.api.triton.models import Call, Models
 from ftcoord.api.triton.tensors import Tensors, WireTensor, describe, to_raw
-from ftcoord.errors import InvalidArgument, Unavailable
+from ftcoord.errors import InvalidArgument
 from ftcoord.service import Service
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -42,7 +42,7 @@ def routes(service: Service) -> list[Route]:
         if request.path_params:
             signature(request)
         if not models.ready:
-            raise Unavailable("not ready")
+            return JSONResponse({"error": "not ready"}, 503)  # an answer, and not a refusal
         return Response()
 
     async def server_metadata(_: Request) -> Response:
