@@ -3,8 +3,9 @@
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
+from itertools import groupby
 from typing import Annotated
 
 import typer
@@ -12,20 +13,12 @@ from typer import Option
 
 from ftclient import Client, ClusterStatus, load
 from ftclient.load import WORKLOADS, Figures, Spread, Workload
+from ftclient.stage_load import StageLoad, layout, stage_loads
 from ftclient.terminal import plain_line
 from ftcluster.errors import UserError
 
 _COUNTERS_AGE_S = 1.0  # the oldest that GetStatus may give them
 _MAX_CLIENTS = 1024  # each is a thread
-
-
-@dataclass(frozen=True)
-class StageLoad:
-    stage: int
-    worker: str
-    busy_share: float  # of the workload's time
-    weight_bytes_per_s: float  # while it is busy
-    bandwidth_share: float  # that rate, against the one that the worker measured when it joined
 
 
 def bench(
@@ -59,14 +52,19 @@ def bench(
                 f"{status.max_context}: name other workloads, or lower --prompt-tokens"
             )
 
-    run = partial(load.run, send=partial(_send, client), vocab_size=client.model().vocab_size)
-    run(load.WARM_UP)
+    pieces: list[int] = []  # how many each answer came in
+    send = partial(_send, client, pieces)
+    run = partial(load.run, send=send, vocab_size=client.model().vocab_size)
+    run(load.WARM_UP._replace(clients=len(status.replicas) or 1))
     after = _settled_status(client)
     for name, workload in workloads.items():
-        before, figures, after = after, run(workload), _settled_status(client)
-        if after.epoch != before.epoch:
+        pieces.clear()
+        before = after
+        figures = run(workload)
+        after = _settled_status(client)
+        if layout(after) != layout(before):
             raise UserError(f"the pipeline changed during {name}: see `ftctl status`, and repeat")
-        stages = stage_loads(before, after, figures.seconds)
+        stages = stage_loads(before, after, workload, figures.seconds, min(pieces))
         if as_json:
             fields = {"workload": name, **workload._asdict(), **asdict(figures)}
             print(json.dumps(fields | {"stages": list(map(asdict, stages))}), flush=True)
@@ -82,31 +80,21 @@ def _choose(names: list[str], sizes: dict[str, int]) -> dict[str, Workload]:
     return {name: WORKLOADS[name]._replace(**sizes) for name in names or WORKLOADS}
 
 
-def _send(client: Client, prompt: list[int], new_tokens: int) -> Iterator[int]:
+def _send(client: Client, pieces: list[int], prompt: list[int], new_tokens: int) -> Iterator[int]:
+    count = 0
     # A greedy answer to random tokens soon repeats itself, which speculation would race through.
     for response in client.stream(
         prompt, max_new_tokens=new_tokens, ignore_eos=True, temperature=1, top_k=0, top_p=1
     ):
-        yield sum(len(output.token_ids) for output in response.outputs)
+        if tokens := sum(len(output.token_ids) for output in response.outputs):
+            count += 1
+            yield tokens
+    pieces.append(count)
 
 
 def _settled_status(client: Client) -> ClusterStatus:
     time.sleep(_COUNTERS_AGE_S)
     return client.status()
-
-
-def stage_loads(before: ClusterStatus, after: ClusterStatus, seconds: float) -> list[StageLoad]:
-    """A step reads its stage's weights once, however many rows it has."""
-    earlier = {worker.name: worker for worker in before.workers}
-    loads = []
-    for worker in after.workers:
-        if worker.HasField("stage"):
-            busy_s = worker.busy_s - earlier[worker.name].busy_s
-            steps = worker.steps - earlier[worker.name].steps
-            rate = steps * worker.step_bytes / busy_s if busy_s else 0.0
-            share = rate / worker.bandwidth_bytes_per_s
-            loads.append(StageLoad(worker.stage, worker.name, busy_s / seconds, rate, share))
-    return loads
 
 
 def _report(
@@ -124,9 +112,23 @@ def _report(
     if figures.between_tokens_s:
         yield f"  between tokens  {waits(figures.between_tokens_s)}"
         yield f"  decoding        {figures.decoded_per_s:,.1f} tokens/s in each stream"
-    for each in stages:
-        yield (
-            f"  {f'stage {each.stage}':16}{each.busy_share:.0%} busy, reading weights at "
-            f"{each.weight_bytes_per_s / 1e9:,.1f} GB/s, {each.bandwidth_share:.0%} of its "
-            f"bandwidth ({plain_line(each.worker)})"
-        )
+    if any(each.busy_share is None for each in stages):
+        yield "  other clients used the cluster meanwhile, so the stages have no figures"
+        return
+    several = len({each.replica for each in stages}) > 1
+    for replica, its_stages in groupby(stages, lambda each: each.replica):
+        if several:
+            yield f"  replica {replica}"
+        for each in its_stages:
+            title = f"  stage {each.stage}" if several else f"stage {each.stage}"
+            yield f"  {title:16}{', '.join(_facts(each))} ({plain_line(each.worker)})"
+
+
+def _facts(stage: StageLoad) -> Iterator[str]:
+    yield f"{stage.busy_share:.0%} busy"
+    if stage.step_s:
+        yield f"{stage.step_s * 1e3:,.1f} ms a step"
+    if stage.weight_bytes_per_s:
+        yield f"reading at least {stage.weight_bytes_per_s / 1e9:,.1f} GB/s of weights"
+    if stage.bandwidth_share:
+        yield f"{stage.bandwidth_share:.0%} of its bandwidth"

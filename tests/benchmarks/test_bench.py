@@ -11,8 +11,9 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from ftclient import load
+from ftclient import ClusterStatus, load
 from ftclient.load import Piece, Spread, Trace, Workload
+from ftclient.stage_load import StageLoad, stage_loads
 from tests.support.cluster import BIN, Cluster, wait_for
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -60,6 +61,36 @@ def test_bench_does_the_work_that_it_counts(cluster):
     for earlier, later in zip(before.workers, cluster.counters().workers, strict=True):
         assert later.tokens_computed - earlier.tokens_computed == expected
     assert [stage["worker"] for stage in figures["stages"]] == [w.name for w in cluster.stages()]
+    # So small a model never leaves the processor's caches.
+    assert [stage["bandwidth_share"] for stage in figures["stages"]] == [None, None]
+
+
+def last_stage(step_bytes=1e9, steps=64, pieces=64, others=0, bandwidth=50e9):
+    """Its figures, after it was busy for 2 of the 4 seconds that `solo` took."""
+    worker = {"name": "w", "stage": 0, "layer_count": 4, "step_bytes": int(step_bytes)}
+    worker["bandwidth_bytes_per_s"] = bandwidth
+    before = ClusterStatus(layers=4, workers=[worker])
+    worker |= {"steps": steps, "busy_s": 2 if steps else 0}
+    after = ClusterStatus(layers=4, workers=[worker], tokens_generated=64 + others)
+    [stage] = stage_loads(before, after, load.WORKLOADS["solo"], 4, pieces)
+    return stage
+
+
+@pytest.mark.parametrize(
+    ("case", "figures"),
+    [
+        pytest.param({}, (0.5, 2 / 64, 32e9, 0.64), id="plain"),
+        pytest.param({"steps": 16, "pieces": 16}, (0.5, 2 / 16, 8e9, 0.16), id="drafts"),
+        pytest.param({"steps": 68}, (0.5, 2 / 68, 32e9, 0.64), id="a few steps skip the head"),
+        pytest.param({"steps": 8, "pieces": 1}, (0.5, 2 / 8), id="most skip the head"),
+        pytest.param({"step_bytes": 1e6}, (0.5, 2 / 64, 32e6), id="weights in the caches"),
+        pytest.param({"bandwidth": 9e9}, (0.5, 2 / 64, 32e9), id="measured at a bad moment"),
+        pytest.param({"steps": 0}, (0,), id="an idle replica"),
+        pytest.param({"others": 5}, (), id="other clients"),
+    ],
+)
+def test_a_stage_has_only_figures_that_are_true(case, figures):
+    assert last_stage(**case) == StageLoad(0, 0, "w", *figures)
 
 
 def test_bandwidth_counts_every_weight_but_the_embedding(cluster, tiny_llama):
