@@ -10,11 +10,12 @@ import grpc
 import typer
 from google.protobuf.message import Message as ProtoMessage
 
-from ftclient import Client, ClusterStatus, Error, Message, Prompt, Settings
+from ftclient import Client, ClusterStatus, Error, FinishReason, Message, Prompt, Settings
+from ftclient.answer import Answer
 from ftclient.bench import bench
 from ftclient.connection import DEFAULT_ADDRESS
-from ftclient.conversation import converse, print_answer, valid_text
-from ftclient.terminal import plain_line
+from ftclient.conversation import Conversation, converse_in_pipe
+from ftclient.terminal import plain_line, valid_text
 from ftcluster.errors import UserError, exit_on_user_error
 
 app = typer.Typer(
@@ -74,20 +75,50 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text.")] = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer in JSON that meets this schema.")
+    ] = None,
+    regex: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Answer with text that matches this.")
+    ] = None,
+    grammar: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer in this Lark grammar.")
+    ] = None,
+    choice: Annotated[
+        list[str] | None, typer.Option(help="One of the answers allowed. Repeat it for each.")
+    ] = None,
 ) -> None:
     """Stream the answer to one prompt."""
+    from ftclient.constraint_files import read_schema, read_text  # no other command needs it
+
     if raw and system:
         raise UserError("--system needs the chat template: leave out --raw")
+    constraints = sum(each is not None for each in (json_schema, regex, grammar, choice))
+    if constraints > 1:
+        raise UserError("give only one of --json-schema, --regex, --grammar and --choice")
+    settings = Settings(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=list(map(valid_text, stop or ())),
+        json_schema=read_schema(json_schema) if json_schema else None,
+        regex=None if regex is None else valid_text(regex),
+        grammar=read_text(grammar) if grammar else None,
+        choices=list(map(valid_text, choice)) if choice else None,
+    )
     client = open_client(context)
     text = sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else valid_text(prompt)
     asked: Prompt = text
     if system or (text and not raw and client.model().has_chat_template):
         asked = [*_opening(system), Message(role="user", content=text)]
-    settings = Settings(
-        max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
-    settings["stop"] = list(map(valid_text, stop or ()))
-    print_answer(client, asked, settings)
+    # A program will parse a constrained answer, and an escape could break its form.
+    answer = Answer(verbatim=bool(constraints) and not sys.stdout.isatty())
+    answer.stream(client, asked, settings)
+    if constraints and answer.finish == FinishReason.FINISH_REASON_LENGTH:
+        print(f"ftctl: {answer.why_cut_off(max_new_tokens)}", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -100,14 +131,20 @@ def chat(
     top_p: TopP = None,
     seed: Seed = None,
 ) -> None:
-    """Hold a conversation, one line a turn."""
+    """Hold a conversation. From a pipe, each line is a turn."""
     client = open_client(context)
     if not (model := client.model()).has_chat_template:
         raise UserError(f"{model.name} has no chat template: use `ftctl generate`")
     settings = Settings(
         max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
-    converse(client, _opening(system), settings)
+    conversation = Conversation(client, _opening(system), settings)
+    if sys.stdin.isatty():
+        from ftclient import editor  # importing prompt_toolkit would slow every other command
+
+        editor.converse(conversation, model.name)
+    else:
+        converse_in_pipe(conversation)
 
 
 def _opening(system: str | None) -> list[Message]:

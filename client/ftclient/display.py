@@ -1,7 +1,8 @@
 """`ftctl status`, drawn. Every string from the cluster goes in as Text, never as markup."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rich.console import Console, Group
@@ -61,7 +62,9 @@ def draw(status: pb.ClusterStatus, earlier: Earlier | None = None) -> Group:
     if status.kv_blocks_total:
         parts.append(_load(status, earlier))
     if status.workers:
-        parts += [Text(), _pipeline(status), Text(), _workers(status, earlier)]
+        parts += [Text(), _pipelines(status), Text(), _workers(status, earlier)]
+    elif status.join_command not in status.reason:
+        parts.append(Text(f"a worker joins with: {plain_line(status.join_command)}"))
     if status.events:
         parts += [Text(), *map(_event, status.events[-_EVENTS:])]
     return Group(*parts)
@@ -87,9 +90,23 @@ def _load(status: pb.ClusterStatus, earlier: Earlier | None) -> Text:
     return Text("   ".join(facts))
 
 
-def _pipeline(status: pb.ClusterStatus) -> Text:
+def _pipelines(status: pb.ClusterStatus) -> Text:
+    if len(status.replicas) <= 1:
+        return _pipeline(status.workers)
+    lines = []
+    for replica in status.replicas:
+        facts = Text("not ready", "yellow")
+        if replica.ready:
+            share = replica.kv_blocks_used / replica.kv_blocks_total
+            facts = Text(f"running {replica.running}   KV {_bar(share)}")
+        pipeline = _pipeline(w for w in status.workers if w.replica == replica.index)
+        lines.append(Text.assemble(f"replica {replica.index}  ", pipeline, "   ", facts))
+    return Text("\n").join(lines)
+
+
+def _pipeline(workers: Iterable[pb.WorkerStatus]) -> Text:
     stages: dict[int, list[str]] = {}
-    for worker in status.workers:
+    for worker in workers:
         if worker.HasField("stage"):
             stages.setdefault(worker.stage, []).append(plain_line(worker.name))
     boxes = (f"[{' + '.join(names)}]" for names in stages.values())
@@ -98,7 +115,8 @@ def _pipeline(status: pb.ClusterStatus) -> Text:
 
 def _workers(status: pb.ClusterStatus, earlier: Earlier | None) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for title in ("stage", "worker", "state", "device", "layers", "memory"):
+    places = ["replica", "stage"] if len(status.replicas) > 1 else ["stage"]
+    for title in (*places, "worker", "state", "device", "layers", "memory"):
         table.add_column(title, overflow="fold")
     table.add_column("busy" if earlier else "tokens")
     before = {worker.name: worker for worker in earlier.status.workers} if earlier else {}
@@ -108,7 +126,7 @@ def _workers(status: pb.ClusterStatus, earlier: Earlier | None) -> Table:
             work = _bar(earlier.rate(worker.busy_s, before.get(worker.name, worker).busy_s))
         last_layer = worker.first_layer + worker.layer_count - 1
         table.add_row(
-            str(worker.stage) if worker.HasField("stage") else "-",
+            *(str(getattr(worker, place)) if worker.HasField("stage") else "-" for place in places),
             Text(plain_line(worker.name)),
             _state(worker),
             Text(plain_line(f"{worker.device} {worker.kernels}")),
@@ -122,7 +140,10 @@ def _workers(status: pb.ClusterStatus, earlier: Earlier | None) -> Table:
 def _state(worker: pb.WorkerStatus) -> Text:
     name = pb.WorkerState.Name(worker.state).removeprefix("WORKER_STATE_").lower()
     progress = f" {worker.load_progress:.0%}" if worker.state == pb.WORKER_STATE_LOADING else ""
-    return Text(name + progress, _STATE_STYLES.get(name, ""))
+    state = Text(name + progress, _STATE_STYLES.get(name, ""))
+    if worker.quarantine_s:
+        state.append(f", quarantined for {math.ceil(worker.quarantine_s)} s", "red")
+    return state
 
 
 def _event(event: pb.Event) -> Text:

@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ftcluster.v1 import inference_pb2 as pb
 
 Conversation = Sequence[pb.Message | Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
 
+_CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+
 
 class Tool(TypedDict):
     name: str
     description: NotRequired[str]
     parameters: NotRequired[Mapping[str, Any]]  # a JSON Schema
+    strict: NotRequired[bool]  # hold its calls to that schema
 
 
 class Settings(TypedDict, total=False):
@@ -46,7 +49,14 @@ class Settings(TypedDict, total=False):
     stop_ids: Sequence[Sequence[int]]
     min_new_tokens: int
 
+    json_schema: Mapping[str, Any] | str | None  # a schema, or its JSON text
+    regex: str | None
+    grammar: str | None
+    choices: Sequence[str] | None
+
     tools: Sequence[Tool]
+    tool_choice: Literal["auto", "none", "required"] | None
+    tool_name: str | None
     chat_template_kwargs: Mapping[str, Any]
 
 
@@ -62,6 +72,7 @@ def generate_request(prompt: Prompt, settings: Settings) -> pb.GenerateRequest:
         given["tools"] = list(map(_tool, given["tools"]))
     if "chat_template_kwargs" in given:
         given["chat_template_kwargs"] = json.dumps(given["chat_template_kwargs"])
+    given |= _constraint(given)
 
     def take(message: Any) -> dict[str, Any]:
         return {name: given.pop(name) for name in given.keys() & message.DESCRIPTOR.fields_by_name}
@@ -79,9 +90,27 @@ def generate_request(prompt: Prompt, settings: Settings) -> pb.GenerateRequest:
     return pb.GenerateRequest(sampling=sampling, stopping=stopping, **given)
 
 
+def _constraint(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The constraint, if its field needs another form. Of two, protobuf would silently keep one."""
+    kinds = [kind for kind in _CONSTRAINTS if kind in given]
+    if len(kinds) > 1:
+        raise TypeError(f"a request takes one constraint, not {' and '.join(kinds)}")
+    if "json_schema" in given and not isinstance(given["json_schema"], str):
+        return {"json_schema": json.dumps(given["json_schema"])}
+    if "choices" in given:
+        if isinstance(given["choices"], str):
+            raise TypeError("choices takes a list of texts, not one text")
+        return {"choices": pb.Choices(texts=given["choices"])}
+    return {}
+
+
 def _tool(tool: Tool) -> pb.Tool:
-    schema = json.dumps(tool["parameters"]) if "parameters" in tool else ""
-    return pb.Tool(name=tool["name"], description=tool.get("description", ""), parameters=schema)
+    return pb.Tool(
+        name=tool["name"],
+        description=tool.get("description", ""),
+        parameters=json.dumps(tool["parameters"]) if "parameters" in tool else "",
+        strict=tool.get("strict", False),
+    )
 
 
 def tokenize_request(text: str | Conversation, add_special_tokens: bool) -> pb.TokenizeRequest:

@@ -10,3 +10,8 @@ def plain_line(text: str) -> str:
 
 def plain_prose(text: str) -> str:
     return text.translate(_ESCAPED_IN_PROSE)
+
+
+def valid_text(text: str) -> str:
+    """Python keeps undecodable bytes from the shell as surrogates, which protobuf refuses."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")

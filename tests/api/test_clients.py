@@ -14,7 +14,7 @@ from rich.console import Console
 
 import ftclient
 from ftclient import display
-from ftclient.conversation import print_answer
+from ftclient.answer import Answer
 from ftclient.terminal import plain_prose
 from tests.api.support import (
     CONTEXT,
@@ -99,7 +99,7 @@ def test_chat_takes_input_that_is_not_utf8(cluster, client):
 
 
 def test_a_model_cannot_drive_the_terminal(client, tokenizer, capsys):
-    print_answer(client, HELLO, say(tokenizer, "<think>\x07</think>\x1b[2J<|end|>"))
+    Answer().stream(client, HELLO, say(tokenizer, "<think>\x07</think>\x1b[2J<|end|>"))
     assert tuple(capsys.readouterr()) == ("\\x1b[2J\n", "\\x07\n")
 
 
@@ -114,6 +114,36 @@ def test_status_draws_names_as_plain_text_with_rates_and_progress():
         console.print(display.draw(now, display.Earlier(earlier, seconds_ago=2)))
     assert capture.get().count("[red]w\\x1b[2J") == 5
     assert all(fact in capture.get() for fact in ("25.0 tokens/s", "loading 40%", " 50%"))
+
+
+def drawn(**fields):
+    console = Console(width=200, color_system=None)
+    with console.capture() as capture:
+        console.print(display.draw(ftclient.ClusterStatus(ready=True, **fields)))
+    return [" ".join(line.split()) for line in capture.get().splitlines()]
+
+
+def test_status_names_replicas_only_where_there_are_several():
+    replica = {"ready": True, "running": 3, "kv_blocks_used": 1, "kv_blocks_total": 2}
+    a, b = ({"name": name, "stage": 0, "state": "WORKER_STATE_SERVING"} for name in "ab")
+    spare = {"name": "c", "state": "WORKER_STATE_SPARE", "quarantine_s": 41.5}
+    assert drawn(workers=[a | {"replica": 0}], replicas=[replica]) == drawn(workers=[a])
+
+    workers = [a | {"replica": 0}, b | {"replica": 2}, spare]
+    assert drawn(workers=workers, replicas=[replica, {"index": 2}])[2:] == [
+        "replica 0 prompt -> [a] -> tokens running 3 KV #####..... 50%",
+        "replica 2 prompt -> [b] -> tokens not ready",
+        "",
+        "replica stage worker state device layers memory tokens",
+        "0 0 a serving - 0.0/0.0 GiB 0",
+        "2 0 b serving - 0.0/0.0 GiB 0",
+        "- - c spare, quarantined for 42 s - 0.0/0.0 GiB 0",
+    ]
+
+
+def test_status_says_how_the_first_worker_joins():
+    assert drawn(join_command="ftworker") == ["ready", "a worker joins with: ftworker"]
+    assert drawn() == ["ready"]
 
 
 def test_status_as_json_has_every_field_as_a_number(cluster):
@@ -152,9 +182,8 @@ def test_a_mistake_gets_one_line_and_status_2(cluster, locked):
 
 
 def test_the_client_starts_without_the_heavy_libraries():
-    code = (
-        "import sys, ftclient.cli; print({'torch', 'numpy', 'rich', 'pydantic'} & {*sys.modules})"
-    )
+    heavy = {"torch", "numpy", "rich", "pydantic", "prompt_toolkit"}
+    code = f"import sys, ftclient.cli; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
