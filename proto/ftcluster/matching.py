@@ -11,8 +11,16 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+STACK_BYTES = 16 << 20  # for a thread that compiles grammars, which llguidance does by recursion
+
 # A verbose error would quote the output so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
+_WORDING = {
+    "<non-verbose/>": "",
+    "NoExtensionBias": "no token can come next",
+    "oneOf constraints are not supported.": "a value could meet two branches of a oneOf.",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf",
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,7 @@ class Vocabulary:
 
 def trouble(matcher: LLMatcher) -> str:
     """The matcher's error as one line. Empty if it has none."""
-    error = matcher.get_error().replace("<non-verbose/>", "")
-    error = error.replace("NoExtensionBias", "no token can come next")
+    error = matcher.get_error()
+    for theirs, ours in _WORDING.items():
+        error = error.replace(theirs, ours)
     return " ".join(error.split())[:500]

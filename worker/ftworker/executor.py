@@ -16,7 +16,7 @@ import torch
 
 from ftcluster import codec, linux
 from ftcluster.manifest import Manifest
-from ftcluster.matching import Vocabulary
+from ftcluster.matching import STACK_BYTES, Vocabulary
 from ftcluster.shards import Role
 from ftcluster.spec import ModelSpec
 from ftcluster.steps import Step, StepResult, Stop
@@ -99,6 +99,7 @@ class Executor:
         self.progress = 0  # grows for as long as a step is not stuck
         self._decoder: Decoder | None = None
         self._grammars: tuple[bytes, Grammars] | None = None  # on the last stage, by vocabulary
+        threading.stack_size(STACK_BYTES)
         self._compiler = ThreadPoolExecutor(2, "grammars")
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="compute", daemon=True).start()

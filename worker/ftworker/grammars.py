@@ -67,7 +67,7 @@ class Matcher:
             self._consumed = length
 
     def mask(self, output: Sequence[int], banned: Iterable[int], may_end: bool) -> bytearray:
-        """Bit i % 8 of byte i // 8 allows token i. `output` must not shrink, except by `rewind`.
+        """Bit i % 8 of byte i // 8 allows token i. Each token of `output` must have been allowed.
 
         An end id is allowed where the grammar is complete, and after that only end ids are. Where
         nothing else is left, the model's own pad an output that may not end yet.
@@ -82,7 +82,7 @@ class Matcher:
             mask = self._allowed(output)
 
         vocabulary, banned = self._vocabulary, set(banned)
-        is_complete = _has(mask, vocabulary.complete)
+        is_complete = allows(mask, vocabulary.complete)
         # A grammar may name a special token, but it takes an end id that is text for text.
         early_ends = self._end_ids if is_complete else self._end_ids - vocabulary.special
         for token in (vocabulary.complete, *early_ends, *banned):
@@ -101,13 +101,11 @@ class Matcher:
         for token in output[self._consumed :]:
             if token in self._end_ids and matcher.is_accepting():
                 return bytearray(complete >> 3) + bytes([1 << (complete & 7)])
-            if not matcher.try_consume_tokens([token]):
-                break
+            matcher.consume_token(token)
             self._consumed += 1
-        mask = self._timed_mask() if self._consumed == len(output) else b""
-        if matcher.is_error() or not mask:
-            cause = trouble(matcher) or "it has left the grammar"
-            raise DeadEnd(f"the output cannot be held to its constraint: {cause}")
+        mask = self._timed_mask()
+        if matcher.is_error():
+            raise DeadEnd(f"the output cannot be held to its constraint: {trouble(matcher)}")
         return bytearray(mask)
 
     def _timed_mask(self) -> bytes:
@@ -123,13 +121,13 @@ class Matcher:
         return mask
 
 
+def allows(mask: bytearray, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
 def _works(matcher: LLMatcher) -> bool:
     matcher.compute_bitmask()
     return not matcher.is_error()
-
-
-def _has(mask: bytearray, token: int) -> bool:
-    return bool(mask[token >> 3] >> (token & 7) & 1)
 
 
 def _is_empty(mask: bytearray) -> bool:

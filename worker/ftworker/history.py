@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcluster.steps import Row, SampledToken, SequenceStart
-from ftworker.grammars import DeadEnd, Grammars, Matcher
+from ftworker.grammars import DeadEnd, Grammars, Matcher, allows
 
 NOT_FINITE = (
     "the model's logits are not finite (NaN or infinity): its weights may be damaged, "
@@ -31,7 +31,8 @@ class History:
         self.start = start
         self.tokens = array("i", start.history)
         self._matcher = None
-        self._dead_end: tuple[int, str] | None = None  # the latest row's first: where, and why
+        # The position in the latest row from which there are no masks, and why.
+        self._dead_end: tuple[int, str] | None = None
         if start.grammar:
             assert grammars is not None, "a grammar needs the vocabulary"
             self._matcher = Matcher(grammars, start.grammar, start.end_ids)
@@ -83,10 +84,13 @@ class History:
             return None
         output = self.tokens[self.start.prompt_length : position]
         try:
-            return self._matcher.mask(output, self._bad_endings(position), self._may_end(position))
+            mask = self._matcher.mask(output, self._bad_endings(position), self._may_end(position))
         except DeadEnd as error:
             self._dead_end = position, str(error)
             return None
+        if position < len(self.tokens) and not allows(mask, self.tokens[position]):
+            self._dead_end = position + 1, "a draft token that is not allowed was accepted"
+        return mask
 
     def failure(self, row: Row, sampled: Sequence[SampledToken]) -> str:
         """Why a row's samples are of no use, if so. What follows a rejected draft cannot count."""

@@ -10,10 +10,12 @@ import pickle
 import resource
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from ftcluster.matching import Vocabulary, trouble
+from ftcluster.matching import STACK_BYTES, Vocabulary, trouble
 from ftcoord.api.constraints import Constraint, Refusal, grammar_of
 
 MAX_COMPILE_S = 1  # of CPU time, so that a busy host refuses no more than an idle one
@@ -79,5 +81,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    threading.stack_size(STACK_BYTES // 2)  # so that what passes here cannot overflow on a worker
     with suppress(EOFError):  # the coordinator has gone
-        main()
+        ThreadPoolExecutor(1).submit(main).result()

@@ -143,7 +143,7 @@ class _Rewriter:
         if _SCHEMA_MAPS.intersection(schema):
             return schema
         values, closed = rest.get("additionalProperties", True), {"additionalProperties": False}
-        if rules == {"enum"} and (keys := _strings(names["enum"])):
+        if rules in ({"enum"}, {"const"}) and (keys := _strings(_constants(names))):
             return rest | {"properties": dict.fromkeys(keys, values)} | closed
         if rules == {"pattern"} and isinstance(names["pattern"], str):
             return rest | {"patternProperties": {names["pattern"]: values}} | closed
@@ -159,8 +159,7 @@ class _Rewriter:
         if not objects or len(objects) < len(listed):
             return schema
         for tag in objects[0]:
-            fields = [self._followed(each.get(tag)) for each in objects]
-            values = [_strings(field.get("enum", [field.get("const")])) for field in fields]
+            values = [_constants(self._followed(each.get(tag))) for each in objects]
             if all(values) and len(set().union(*values)) == sum(map(len, values)):
                 tagged = [
                     {"type": "object", **each, "required": [*_strings(each.get("required")), tag]}
@@ -186,6 +185,14 @@ def _anchors(value: object) -> Iterator[tuple[str, Schema]]:
 def _strings(value: object) -> list[str]:
     """The value, if it is a list of strings."""
     return value if isinstance(value, list) and all(isinstance(v, str) for v in value) else []
+
+
+def _constants(schema: Schema) -> list[object]:
+    """The values that a schema lists, if none is an array or an object."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(values, list) and not any(isinstance(value, list | dict) for value in values):
+        return values
+    return []
 
 
 def _is_idle(key: str, schema: Schema) -> bool:

@@ -16,6 +16,12 @@ def _uuid(version: int) -> str:
     return f"{digit}{{8}}-{digit}{{4}}-{version}{digit}{{3}}-[89ab]{digit}{{3}}-{digit}{{12}}"
 
 
+def _some(units: str) -> str:
+    """Amounts of one or more of the units, in their order."""
+    a, b, c = (rf"\d+{unit}" for unit in units)
+    return f"(?:{a}(?:{b})?(?:{c})?|{b}(?:{c})?|{c})"
+
+
 # An empty pattern: the format says what a string is for, and any string will do.
 FORMAT_PATTERNS = {
     "date": _DATE,
@@ -29,8 +35,18 @@ FORMAT_PATTERNS = {
 
 # A grammar cannot look ahead. Each of these allows no more than the pattern that it stands for.
 _WITHOUT_LOOKAHEAD = {
-    # pydantic's Decimal
+    # pydantic 2.12's Decimal
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(?:\d+\.?\d*|\.\d+)$",
+    # zod's email in 4.1
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+    r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$": (
+        r"^[\w+-]+(?:\.[\w+-]+)*@(?:[A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
+    ),
+    # zod's duration
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (
+        rf"^P(?:\d+W|{_some('YMD')}|(?:{_some('YMD')})?T{_some('HMS')})$"
+    ),
 }
 
 
