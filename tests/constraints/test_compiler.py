@@ -83,7 +83,6 @@ def test_a_grammar_that_overflows_the_stack_or_a_killed_process_harms_no_other(c
     for process in own:
         process.kill()
     assert own
-    wait_for(lambda: not checkers())
     assert asyncio.run(compiler.compile(regex("c")))
 
 

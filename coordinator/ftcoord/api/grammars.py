@@ -103,8 +103,10 @@ class GrammarCompiler:
 
     def _check(self, task: _Task, vocabulary: bytes) -> str | Refusal:
         checker: _Checker | None = getattr(self._checkers, "own", None)
-        if checker is None or not checker.is_alive():
-            checker = self._checkers.own = _Checker(vocabulary)
+        if checker and checker.is_usable:
+            with suppress(Unavailable):  # it was killed from outside, perhaps long ago
+                return checker.check(task)
+        checker = self._checkers.own = _Checker(vocabulary)
         return checker.check(task)
 
 
@@ -121,8 +123,9 @@ class _Checker:
             process_group=0,  # Ctrl-C is for the coordinator
         )
 
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
+    @property
+    def is_usable(self) -> bool:
+        return self._process.returncode is None
 
     def check(self, task: _Task) -> str | Refusal:
         process = self._process
