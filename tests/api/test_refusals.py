@@ -11,12 +11,15 @@ import pytest
 
 import ftclient
 from ftcluster.v1 import inference_pb2
+from ftcoord.api.lengths import max_new_tokens
+from ftcoord.api.params import RequestParams
 from tests.api.support import CONTEXT, HELLO, KEY, VOCAB_SIZE, WEATHER, call, connect
 from tests.support.cluster import request, wait_for
 from tests.support.streams import transcript
 
 Code = grpc.StatusCode
 MIB = 1 << 20
+TOO_LONG = f"This model's maximum context length is {CONTEXT} tokens, output included, but "
 
 
 @contextmanager
@@ -101,15 +104,37 @@ def good_streams(cluster):
         ("top_p", {"beam_width": 2, "top_p": 0.9}),
         (r"messages\[0\].role", {"prompt": [{"content": "a"}]}),
         ("tools", {"prompt": HELLO, "tools": [{"name": ""}]}),
+        ("tool_choice", {"prompt": HELLO, "tools": [WEATHER], "tool_choice": "any"}),
+        ("tool_choice", {"prompt": HELLO, "tool_choice": "required"}),
+        ("tool_name", {"prompt": HELLO, "tools": [WEATHER], "tool_name": "time"}),
+        ("regex", {"prompt": HELLO, "regex": "("}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_grpc_names_the_field(client, field, settings):
     settings = {"prompt": [1]} | settings
-    with refused(Code.INVALID_ARGUMENT, f"^{field} "):
+    with refused(Code.INVALID_ARGUMENT, f"^({TOO_LONG})?{field} "):
         client.generate(**settings)
-    with refused(Code.INVALID_ARGUMENT, f"^{field} "):
+    with refused(Code.INVALID_ARGUMENT, f"^({TOO_LONG})?{field} "):
         next(client.stream(**settings))
+
+
+def test_one_call_s_answer_has_a_limit_whatever_makes_it_large(cluster):
+    wide = {"prompt": "a", "n": 16, "logprobs": 128}
+    for param, body in [
+        ("max_tokens", wide | {"max_tokens": 32_000}),
+        ("max_tokens", {"prompt": ["a"] * 1024, "max_tokens": 32_000}),
+        ("max_tokens", {"messages": HELLO, "n": 32, "logprobs": True, "top_logprobs": 128}),
+    ]:
+        status, answer = call(cluster, "POST", CHAT if "messages" in body else COMPLETE, body)
+        assert (status, answer["error"]["param"]) == (400, param)
+        assert "limited to 8388608 entries" in answer["error"]["message"]
+
+
+def test_an_unset_length_is_cut_to_what_the_answer_s_limit_leaves():
+    params = RequestParams([1], n=256)
+    assert max_new_tokens(params, 1, 131_072) == 8_388_608 // 256
+    assert max_new_tokens(params, 1, 4096) is None
 
 
 def test_other_grpc_mistakes(cluster, client):
@@ -129,7 +154,6 @@ def test_other_grpc_mistakes(cluster, client):
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": WEATHER}]
-BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 
 
 @pytest.mark.parametrize(
@@ -175,14 +199,11 @@ BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "a
         (CHAT, "messages[0]", {"messages": ["hello"]}),
         (CHAT, "messages", {"messages": [{"role": "user", "content": "\ud800"}]}),
         (CHAT, "messages[0].content", {"messages": [HELLO[0] | {"content": [{"type": "file"}]}]}),
-        (CHAT, "messages[0].tool_calls[0].arguments", {"messages": [BROKEN_CALL]}),
-        (CHAT, "max_completion_tokens", {"max_completion_tokens": CONTEXT}),
         (CHAT, "top_logprobs", {"top_logprobs": 2}),
         (CHAT, "response_format", {"response_format": {"type": "json_object"}}),
         (CHAT, "tool_choice", {"tools": TOOLS, "tool_choice": "required"}),
         (CHAT, "tools[0].function.strict", {"tools": [{"function": WEATHER | {"strict": True}}]}),
         (CHAT, "tools[0].type", {"tools": [{"type": "web_search"}]}),
-        (CHAT, "tools", {"tools": TOOLS, "chat_template_kwargs": {"hide_tools": True}}),
         (CHAT, None, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -193,7 +214,7 @@ def test_openai_names_the_parameter(cluster, path, param, body):
         status, answer = call(cluster, "POST", path, base | body | {"stream": stream})
         error = answer["error"]
         assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
-        assert error["message"].startswith(param or "")
+        assert error["message"].removeprefix(TOO_LONG).startswith(param or "")
 
 
 def test_an_image_is_refused_by_name(cluster):

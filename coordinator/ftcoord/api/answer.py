@@ -1,12 +1,20 @@
 """The answer to one request, as it builds up from the engine's updates."""
 
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ftcluster.steps import SampledToken
-from ftcoord.api.replies import Reply, ReplyParser
-from ftcoord.engine.events import Event, Reasoning, Text, ToolCall, joined, text_of
+from ftcoord.engine.events import Event, Reasoning, ToolCall, joined, text_of
 from ftcoord.engine.request import Finish, Request, Update
+
+
+class Reply(NamedTuple):
+    """Events, summed up by their kind."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
 
 
 @dataclass
@@ -34,35 +42,25 @@ class Output:
 
 
 class Answer:
-    def __init__(self, request: Request, parsers: Sequence[ReplyParser] = ()) -> None:
-        """`parsers` has one for each output of a chat, and is empty otherwise."""
+    def __init__(self, request: Request) -> None:
         self.request = request
         self.prompt_logprobs: list[SampledToken] = []
         self.cached_tokens = 0
         self.new_tokens = 0
-        self.reasoning_tokens = 0  # those of new_tokens that came before the answers began
+        self.reasoning_tokens = 0  # of new_tokens
         self._callers: set[int] = set()
-        self._parsers = parsers
 
     def add(self, update: Update) -> Output:
         self.prompt_logprobs += update.prompt_logprobs
         self.cached_tokens += update.cached_tokens
         self.new_tokens += len(update.sampled)
-        if self._parsers:
-            reply = self._parsers[update.index].feed(update.text, update.finish is not None)
-        else:
-            reply = Reply(update.text)
-        events: list[Event] = [Reasoning(reply.reasoning)] if reply.reasoning else []
-        events += [Text(reply.text)] if reply.text else []
-        events += reply.tool_calls
-        if reply.reasoning:
-            self.reasoning_tokens += len(update.sampled)
-        if reply.tool_calls:
+        self.reasoning_tokens += update.reasoning_tokens
+        if any(isinstance(event, ToolCall) for event in update.events):
             self._callers.add(update.index)
         return Output(
             update.index,
             update.sampled,
-            events,
+            joined(update.events),
             update.finish,
             update.matched_stop,
             update.score,

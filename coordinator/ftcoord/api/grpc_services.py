@@ -12,6 +12,7 @@ from ftcluster.v1 import inference_pb2 as pb
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer, Output
 from ftcoord.api.chat import Chat, Message, ToolCall
+from ftcoord.api.constraints import Constraint
 from ftcoord.api.intake import Intake
 from ftcoord.api.json_text import parse_json
 from ftcoord.api.params import RequestParams, check_count
@@ -123,11 +124,20 @@ def _params(request: pb.GenerateRequest) -> RequestParams:
         stop=stopping.stop,
         stop_ids=_words("stop_ids", stopping.stop_ids),
         min_new_tokens=stopping.min_new_tokens,
+        constraint=_constraint(request),
         top_logprobs=request.top_logprobs,
         prompt_logprobs=request.prompt_logprobs,
         names={"prompt": kind},
         **_given(request, "max_new_tokens", "n", "beam_width", "length_penalty"),
     )
+
+
+def _constraint(request: pb.GenerateRequest) -> Constraint | None:
+    kind = request.WhichOneof("constraint")
+    if kind is None:
+        return None
+    value = list(request.choices.texts) if kind == "choices" else getattr(request, kind)
+    return Constraint(kind, value, field=kind)
 
 
 def _given(message: Any, *names: str) -> dict[str, Any]:
@@ -147,6 +157,8 @@ def _chat(chat: pb.Chat) -> Chat:
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)],
         parse_json(chat.chat_template_kwargs or "{}", "chat_template_kwargs"),
         chat.ByteSize(),
+        tool_choice=chat.tool_choice or "auto",
+        tool_name=chat.tool_name,
     )
 
 
@@ -159,7 +171,7 @@ def _message(message: pb.Message) -> Message:
 
 
 def _function(tool: pb.Tool, where: str) -> dict[str, Any]:
-    function: dict[str, Any] = {"name": tool.name}
+    function: dict[str, Any] = {"name": tool.name, "strict": tool.strict}
     if tool.description:
         function["description"] = tool.description
     if tool.parameters:
@@ -196,16 +208,17 @@ def _response(
         ),
     )
     for output in outputs:
+        reply = output.reply
         response.outputs.add(
             index=output.index,
-            text=output.reply.text,
+            text=reply.text,
             token_ids=[sample.token for sample in output.sampled],
             logprobs=map(_logprob, output.sampled) if logprobs else None,
             score=output.score,
             finish_reason=_FINISH_REASONS[output.finish],
             matched_stop=output.matched_stop,
-            reasoning=output.reply.reasoning,
-            tool_calls=[pb.ToolCall(**vars(call)) for call in output.reply.tool_calls],
+            reasoning=reply.reasoning,
+            tool_calls=[pb.ToolCall(**vars(call)) for call in reply.tool_calls],
         )
     return response
 

@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ftcluster.sampling import Sampling
@@ -12,9 +11,12 @@ from ftcluster.steps import Span
 from ftcoord.api import limits
 from ftcoord.api.answer import Answer
 from ftcoord.api.chat import Chat
+from ftcoord.api.chat.prompt import Prompt, prompt_of
+from ftcoord.api.chat.reply import Reply
+from ftcoord.api.grammars import GrammarCompiler
+from ftcoord.api.lengths import answer_entries, check_answer, max_new_tokens
 from ftcoord.api.params import RequestParams, check, check_count, check_ids, check_text
-from ftcoord.api.replies import THINK, ReplyParser
-from ftcoord.api.statuses import InvalidField
+from ftcoord.api.statuses import ContextExceeded, InvalidField
 from ftcoord.api.tasks import in_turn
 from ftcoord.checkpoints import Checkpoint, Tokenizer
 from ftcoord.engine.request import Request
@@ -25,6 +27,7 @@ from ftcoord.service import Service
 class Intake:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._grammars = GrammarCompiler(service)
 
     def check_model(self, name: str) -> None:
         config = self._service.config
@@ -32,34 +35,43 @@ class Intake:
             raise NotFound(f"this cluster serves the model {config.name!r}, not {name[:200]!r}")
 
     async def prepare(self, params: RequestParams) -> Request:
-        self.check_model(params.model)
-        try:
-            return await in_turn(params.size, self._model().request, params)
-        except InvalidField as error:
-            raise InvalidField(params.names.get(error.field, error.field), error.problem) from None
+        [request] = await self.prepare_all([params])
+        return request
 
     async def prepare_all(self, each_params: Sequence[RequestParams]) -> list[Request]:
         """The requests of one call, whose answers share one limit."""
-        return [await self.prepare(params) for params in each_params]
+        requests, entries = [], 0
+        for params in each_params:
+            self.check_model(params.model)
+            try:
+                requests.append(request := await self._request(params))
+                entries += answer_entries(request, self._service.max_context)
+                check_answer(request, entries)
+            except InvalidField as error:
+                error.field = params.names.get(error.field, error.field)
+                raise
+        return requests
 
     async def open(self, params: RequestParams) -> Answer:
-        """Prepare a request, and an Answer that will take a chat's reply apart."""
-        request = await self.prepare(params)
-        if not isinstance(params.prompt, Chat):
-            return Answer(request)
-        tools = {function["name"] for function in params.prompt.functions}
-        ending = self._model().tokenizer("messages").decode(request.prompt[-8:])
-        thinking = ending.rstrip().endswith(THINK)
-        return Answer(request, [ReplyParser(tools, thinking) for _ in range(request.n)])
+        return Answer(await self.prepare(params))
 
     async def tokenize(self, text: str | Chat, add_special_tokens: bool = True) -> Sequence[int]:
         model = self._model()
         if isinstance(text, Chat):
-            return await in_turn(text.size, model.encode_chat, text)
+            return (await in_turn(text.size, model.chat_prompt, text)).ids
         return await in_turn(len(text), model.encode, "text", text, add_special_tokens)
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return await in_turn(len(ids), self._model().decode, ids, skip_special_tokens)
+
+    async def _request(self, params: RequestParams) -> Request:
+        model = self._model()
+        request, reply = await in_turn(params.size, model.request, params)
+        if reply:
+            return await reply.attach(request, model.tokenizer("messages"), self._grammars)
+        if params.constraint:
+            return replace(request, grammar=await self._grammars.compile(params.constraint))
+        return request
 
     def _model(self) -> "_Model":
         service = self._service
@@ -76,20 +88,30 @@ class _Model:
         self._max_running = max_running
         self._max_characters = limits.max_text_characters(max_context)
 
-    def request(self, params: RequestParams) -> Request:
+    def request(self, params: RequestParams) -> tuple[Request, Reply | None]:
+        """A request that lacks only its grammar. A chat's gets that from its Reply."""
         check(params, self._vocab_size, self._max_running)
         if params.stop:
             self.tokenizer("stop")
-        end_ids = frozenset(params.end_ids).union(
-            () if params.ignore_eos else self._checkpoint.end_ids
-        )
+        own_ends, reply = set(self._checkpoint.end_ids), None
+        if isinstance(params.prompt, Chat):
+            rendered = self.chat_prompt(params.prompt)
+            prompt = self._checked(params, "messages", rendered.ids)
+            reply = Reply(params.prompt, rendered, params.constraint)
+            handovers = reply.end_ids(self.tokenizer("messages"))
+            own_ends |= {token for token in handovers if token < self._vocab_size}
+        elif isinstance(params.prompt, str):
+            ids = self.encode("prompt", params.prompt) if params.prompt else ()
+            prompt = self._checked(params, "prompt", ids)
+        else:
+            prompt = self._checked(params, "prompt", params.prompt)
+        end_ids = frozenset(params.end_ids).union(() if params.ignore_eos else own_ends)
         self._check_choice_remains(params, end_ids)
-        prompt = self._prompt(params)
         tokenizer = self._checkpoint.tokenizer if params.wants_text or params.stop else None
-        return Request(
+        request = Request(
             id=params.request_id or secrets.token_hex(12),
             prompt=prompt,
-            max_new_tokens=self._max_new_tokens(params, len(prompt)),
+            max_new_tokens=max_new_tokens(params, len(prompt), self._max_context),
             sampling=self._sampling(params),
             end_ids=end_ids,
             stop=tuple(params.stop),
@@ -103,6 +125,7 @@ class _Model:
             span=self._span(prompt),
             detokenizer=tokenizer.detokenizer if tokenizer else None,
         )
+        return request, reply
 
     def tokenizer(self, field: str) -> Tokenizer:
         if self._checkpoint.tokenizer is None:
@@ -111,7 +134,7 @@ class _Model:
         return self._checkpoint.tokenizer
 
     def encode(self, field: str, text: str, add_special_tokens: bool = True) -> Sequence[int]:
-        check_text(field, text, self._max_characters)
+        self._check_text(field, text)
         return self.tokenizer(field).encode(text, add_special_tokens=add_special_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
@@ -119,49 +142,33 @@ class _Model:
         check_ids("ids", ids, self._vocab_size)
         return self.tokenizer("ids").decode(ids, skip_special_tokens)
 
-    def encode_chat(self, chat: Chat) -> Sequence[int]:
+    def chat_prompt(self, chat: Chat) -> Prompt:
         tokenizer = self.tokenizer("messages")
         if not tokenizer.can_chat:
             problem = "needs a chat template, and the model has none: send a plain prompt"
-            raise InvalidField("messages", problem)
-        if not chat.messages:
-            raise InvalidField("messages", "is empty")
+            raise InvalidField("messages", f"{problem}, or set `chat_template`")
         check_count("messages", chat.messages, limits.MAX_MESSAGES)
         check_count("tools", chat.functions, limits.MAX_TOOLS)
-        messages = [m.for_template(f"messages[{i}]") for i, m in enumerate(chat.messages)]
-        tools = [{"type": "function", "function": function} for function in chat.functions]
-        if not all(function["name"] for function in chat.functions):
-            raise InvalidField("tools", "holds a function with no name")
-        self._check_json("messages", messages)
-        self._check_json("tools", tools)
-        self._check_json("chat_template_kwargs", chat.template_kwargs)
-
-        encode = partial(
-            tokenizer.encode_chat, messages, template_kwargs=dict(chat.template_kwargs)
-        )
-        ids = encode(tools=tools or None)
-        if tools and ids == encode(tools=None):
-            raise InvalidField("tools", "cannot be used: the model's chat template ignores them")
-        return ids
+        return prompt_of(chat, tokenizer, self._check_json)
 
     def _check_json(self, field: str, value: object) -> None:
         try:
             text = json.dumps(value, ensure_ascii=False)
         except RecursionError:
             raise InvalidField(field, "is nested too deeply") from None
+        self._check_text(field, text)
+
+    def _check_text(self, field: str, text: str) -> None:
+        if len(text) > self._max_characters:
+            problem = f"has {len(text)} characters; the limit is {self._max_characters}"
+            raise ContextExceeded(field, problem, self._max_context)
         check_text(field, text, self._max_characters)
 
-    def _prompt(self, params: RequestParams) -> Sequence[int]:
-        if isinstance(params.prompt, Chat):
-            field, ids = "messages", self.encode_chat(params.prompt)
-        elif isinstance(params.prompt, str):
-            field, ids = "prompt", self.encode("prompt", params.prompt) if params.prompt else ()
-        else:
-            field, ids = "prompt", params.prompt
+    def _checked(self, params: RequestParams, field: str, ids: Sequence[int]) -> list[int]:
         if not ids:
             raise InvalidField(field, "is empty")
         if len(ids) + (params.max_new_tokens != 0) > self._max_context:
-            raise InvalidField(field, f"has {len(ids)} tokens, but {self._context_rule}")
+            raise ContextExceeded(field, f"has {len(ids)} tokens", self._max_context)
         # A tokenizer can know more ids than its model does.
         check_ids(field, ids, self._vocab_size)
         if params.prompt_logprobs and len(ids) * params.top_logprobs > limits.MAX_PROMPT_CANDIDATES:
@@ -177,29 +184,6 @@ class _Model:
             problem = f"must hold the ids {ids}, which this model's tokenizer puts at its end"
             raise InvalidField("prompt", problem)
         return span
-
-    def _max_new_tokens(self, params: RequestParams, prompt_tokens: int) -> int | None:
-        room, most = self._max_context - prompt_tokens, params.max_new_tokens
-        if most is None:
-            if params.fallback_max_new_tokens is not None:
-                most = min(max(params.fallback_max_new_tokens, params.min_new_tokens), room)
-        elif most < (0 if params.prompt_logprobs else 1):
-            raise InvalidField("max_new_tokens", f"must be at least 1, not {most}")
-        elif most > room:
-            problem = f"is {most} and the prompt has {prompt_tokens} tokens"
-            raise InvalidField("max_new_tokens", f"{problem}, but {self._context_rule}")
-        longest = room if most is None else most
-        if not 0 <= params.min_new_tokens <= longest:
-            problem = (
-                f"must be from 0 to the longest output, {longest}, not {params.min_new_tokens}"
-            )
-            raise InvalidField("min_new_tokens", problem)
-        return most
-
-    @property
-    def _context_rule(self) -> str:
-        # Client libraries look for "maximum context length" to know that they should truncate.
-        return f"the maximum context length is {self._max_context} tokens, output included"
 
     def _check_choice_remains(self, params: RequestParams, end_ids: frozenset[int]) -> None:
         banned = {word[-1] for word in params.bad_words}

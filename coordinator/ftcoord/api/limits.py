@@ -30,6 +30,9 @@ MAX_BEAM_ENDINGS = 128  # end ids, stop strings and stop_ids together, in a beam
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_CANDIDATES = 1 << 20  # prompt tokens times top_logprobs, when the prompt is scored
 MAX_ECHOED = 1 << 20  # prompt tokens times logprobs, in all but the first choice of each prompt
+# An answer waits in memory for its reader, at about 110 bytes for each token or log-probability.
+MAX_ANSWER_ENTRIES = 1 << 23  # outputs times tokens times (1 + top_logprobs), in one call
+MIN_IMPLIED_TOKENS = 4096  # an unset max_new_tokens may be cut to fit that, but no further
 MAX_LENGTH_PENALTY = 10.0
 
 

@@ -19,6 +19,7 @@ from ftcoord.checkpoints.hub import open_repository
 from ftcoord.checkpoints.reader import Located, Reader
 from ftcoord.checkpoints.repository import Report, Repository, digest
 from ftcoord.checkpoints.tokenizers import Tokenizer, load_tokenizer
+from ftcoord.checkpoints.tokenizers.templates import replace_template
 from ftcoord.checkpoints.tokenizers.vocabulary import vocabulary_of
 from ftcoord.config import Config
 
@@ -47,6 +48,8 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
         defaults = sampling_defaults(generation)
         report("loading the tokenizer")
         tokenizer = _tokenizer(config, reader, report)
+        if config.chat_template:
+            replace_template(tokenizer, config.chat_template)
         report(f"checking the tensors of {repository}")
         located = reader.fetch()
         spec, manifest = _resolved(located.spec, config), _manifest(repository, located)

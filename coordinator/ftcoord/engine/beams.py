@@ -14,6 +14,7 @@ from ftcoord.engine.request import Finish, Update
 class Beam(NamedTuple):
     score: float
     sampled: tuple[SampledToken, ...]
+    output: Output  # as it stands after those
 
 
 class BeamJob(Job):
@@ -24,17 +25,18 @@ class BeamJob(Job):
         self._beams: list[Beam] = []  # one for each sequence
         self._ended: list[Beam] = []  # best first, and scored with the length penalty
         self._furthest = 0
-        request = state.request
-        # A token may be one byte, and a few more settle where its characters begin.
-        self._reach = 4 + max(map(len, [*request.stop_ids, *map(str.encode, request.stop), ()]))
 
     def start(self, sequence: Sequence) -> None:
         sequence.tokens = sequence.tokens.copy()  # `known` stays the prompt
-        self.sequences, self._beams, self._ended = [sequence], [Beam(0.0, ())], []
+        self.sequences, self._beams, self._ended = [sequence], [self._empty(0.0)], []
 
     def accept(self, rows: list[Row], sampled: list[list[SampledToken]], kv: KvManager) -> None:
         for sequence, row in zip(self.sequences, rows, strict=True):
             kv.confirm(sequence, row.end)
+        if self.state.limit == 0:  # the request only scores its prompt
+            self._ended = self._beams * self.width
+            self._deliver()
+            return
         length = len(self._beams[0].sampled) + 1
         if length > self._furthest:
             self._furthest, self.crashes, self.crashes_alone = length, 0, 0
@@ -51,11 +53,13 @@ class BeamJob(Job):
         for rank, (score, parent, sample) in enumerate(offers):
             if len(survivors) == self.width:
                 break
-            grown = (*self._beams[parent].sampled, sample)
-            if not self._follow(grown, max(0, length - self._reach)).finish:
-                survivors.append((self.sequences[parent], Beam(score, grown)))
+            beam, update = self._beams[parent], Update(0)
+            grown = Beam(score, (*beam.sampled, sample), beam.output.fork())
+            grown.output.add(sample, self.state.limit, update)
+            if not update.finish:
+                survivors.append((self.sequences[parent], grown))
             elif rank < self.width:
-                self._ended.append(Beam(score / penalty, grown))
+                self._ended.append(grown._replace(score=score / penalty))
         self._ended = sorted(self._ended, key=lambda beam: -beam.score)[: self.width]
 
         bar = self._ended[-1].score if len(self._ended) == self.width else float("-inf")
@@ -79,22 +83,17 @@ class BeamJob(Job):
         for sequence, beam in zip(self.sequences, self._beams, strict=True):
             sequence.tokens.ids.append(beam.sampled[-1].token)
 
-    def _follow(self, sampled: tuple[SampledToken, ...], start: int = 0) -> Update:
-        """What sampled[start:] amount to, by the same rules as any other output."""
-        output = Output(self.state.request, [sample.token for sample in sampled[:start]])
-        update = Update(0)
-        for sample in sampled[start:]:
-            update.finish = None
-            output.add(sample, self.state.limit, update)
-        return update
+    def _empty(self, score: float) -> Beam:
+        return Beam(score, (), Output(self.state.request))
 
     def _deliver(self) -> None:
         self.finished = True
         # Bans can leave fewer beams than were asked for. The rest are empty.
-        nothing = Beam(float("-inf"), ())
+        nothing = self._empty(float("-inf"))
         for index in range(self.state.request.n):
             beam = self._ended[index] if index < len(self._ended) else nothing
-            update = self._follow(beam.sampled)
-            update.index, update.score = index, beam.score
+            output, update = Output(self.state.request), Update(index, score=beam.score)
+            for sample in beam.sampled:
+                output.add(sample, self.state.limit, update)
             update.finish = update.finish or Finish.LENGTH
             self.state.deliver(update)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ftcluster.sampling import Sampling
 from ftcluster.steps import SampledToken, Span
+from ftcoord.engine.events import Event, text_of
 
 
 class Detokenizer(Protocol):
@@ -15,6 +16,15 @@ class Detokenizer(Protocol):
 
     def flush(self) -> str:
         """Whatever was held back, at the end of the output."""
+
+
+class Parser(Protocol):
+    """Takes a chat's reply apart."""
+
+    @property
+    def thinking(self) -> bool: ...
+
+    def feed(self, text: str, last: bool) -> list[Event]: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,7 @@ class Request:
     max_new_tokens: int | None = None  # None: up to the context; 0: only score the prompt
     sampling: Sampling = field(default_factory=Sampling)
     end_ids: frozenset[int] = frozenset()
-    stop: tuple[str, ...] = ()
+    stop: tuple[str, ...] = ()  # matched within the answer
     stop_ids: tuple[tuple[int, ...], ...] = ()  # matched within the output
     min_new_tokens: int = 0
     top_logprobs: int = 0
@@ -38,6 +48,7 @@ class Request:
     span: Span = field(default_factory=Span)
     # Starts the text of one output, given the ids that precede it. None: ids only.
     detokenizer: Callable[[Sequence[int]], Detokenizer] | None = None
+    parser: Callable[[], Parser] | None = None  # None: all the text is the answer
 
 
 class Finish(Enum):
@@ -52,7 +63,8 @@ class Update:
 
     index: int
     sampled: list[SampledToken] = field(default_factory=list)  # an end id or stop ids included
-    text: str = ""  # without an end id or a stop string
+    events: list[Event] = field(default_factory=list)  # without an end id or a stop string
+    reasoning_tokens: int = 0  # of `sampled`
     finish: Finish | None = None
     matched_stop: str | None = None  # the stop string that ended it
     score: float | None = None  # of a beam
@@ -60,7 +72,12 @@ class Update:
     cached_tokens: int = 0
     prompt_logprobs: list[SampledToken] = field(default_factory=list)  # of prompt[1:]
 
+    @property
+    def text(self) -> str:
+        return text_of(self.events)
+
     def extend(self, later: "Update") -> None:
         self.sampled += later.sampled
-        self.text += later.text
+        self.events += later.events
+        self.reasoning_tokens += later.reasoning_tokens
         self.finish, self.matched_stop = later.finish, later.matched_stop

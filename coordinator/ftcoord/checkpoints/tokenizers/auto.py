@@ -41,7 +41,7 @@ def load(
         end_ids = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
         template = find_template(repository, config, loaded.special_tokens_map)
         if isinstance(backend := getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
-            return FastTokenizer(backend, end_ids, template)
+            return FastTokenizer(backend, end_ids, template, loaded.special_tokens_map)
         return PythonTokenizer(loaded, end_ids, template)
 
 

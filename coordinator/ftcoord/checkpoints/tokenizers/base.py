@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from ftcoord.checkpoints.outages import HubDown
 from ftcoord.checkpoints.tokenizers.chat import ChatTemplate, Message, Tools
 from ftcoord.errors import InvalidArgument
 
-# Special tokens that the APIs must see in the text, to find tool calls and reasoning.
+# Special tokens that stay in any text, for clients that find calls and reasoning themselves.
 _MARKER = re.compile(r"tool_call|think|python_tag|\[ARGS\]", re.IGNORECASE)
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _LOOKBACK = 8  # tokens: enough to find the start of an unfinished character
@@ -61,10 +61,14 @@ class Tokenizer(ABC):
         special: Mapping[int, str],
         end_ids: Iterable[int],
         template: ChatTemplate | None = None,
+        roles: Mapping[str, str] = {},
     ) -> None:
+        """`roles` has the special tokens that a template knows by name, such as `bos_token`."""
+        self._roles = roles
         self.size, self.end_ids = size, frozenset(end_ids)
         self._special, self._template = special, template
         self._hidden = {token for token, text in special.items() if not _MARKER.search(text)}
+        self._special_ids = {text: token for token, text in special.items()}
         self._bytes: dict[int, bytes] = {}
         self._anchor = self._encode("a", add_special_tokens=False)
         self._anchor_length = len(self._text(self._anchor))
@@ -84,6 +88,14 @@ class Tokenizer(ABC):
     def can_chat(self) -> bool:
         return self._template is not None
 
+    @property
+    def template_source(self) -> str:
+        return self._template.source if self._template else ""
+
+    def use_template(self, source: str) -> None:
+        """Render chats with another template, before the first is rendered."""
+        self._template = ChatTemplate({"default": source}, self._roles)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -95,25 +107,38 @@ class Tokenizer(ABC):
         self,
         messages: list[Message],
         tools: Tools = None,
-        template_kwargs: dict[str, Any] | None = None,
+        variables: Mapping[str, Any] = {},
+        continuing: bool = False,
     ) -> list[int]:
-        """The prompt that asks for the assistant's next message."""
-        return self._encode_chat(messages, tools, template_kwargs or {})
-
-    def _encode_chat(
-        self, messages: list[Message], tools: Tools, variables: dict[str, Any], /
-    ) -> list[int]:
-        if self._template is None:
-            raise InvalidArgument("this model has no chat template; send a plain prompt instead")
-        text = self._template.render(messages, tools, variables)
+        """The prompt for the assistant's next message, or for `continuing` the last one."""
+        text = self.render_chat(messages, tools, variables, continuing)
         return self.encode(text, add_special_tokens=False)
 
+    def render_chat(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        variables: Mapping[str, Any] = {},
+        continuing: bool = False,
+    ) -> str:
+        """The same prompt as text."""
+        if self._template is None:
+            raise InvalidArgument("this model has no chat template; send a plain prompt instead")
+        return self._template.render(messages, tools, variables, continuing)
+
+    def special_ids(self, texts: Iterable[str]) -> set[int]:
+        """The ids of those texts that are special tokens."""
+        return {self._special_ids[text] for text in texts if text in self._special_ids}
+
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        stream = TextStream(self, (), skip_special_tokens)
+        stream = TextStream(self, (), self._hidden if skip_special_tokens else ())
         return "".join(map(stream.step, ids)) + stream.flush()
 
-    def detokenizer(self, preceding_ids: Sequence[int]) -> TextStream:
-        return TextStream(self, preceding_ids, skip_special_tokens=True)
+    def detokenizer(
+        self, preceding_ids: Sequence[int], shown: frozenset[int] = frozenset()
+    ) -> TextStream:
+        """Special tokens are left out of the text, except for those that are `shown`."""
+        return TextStream(self, preceding_ids, self._hidden - shown if shown else self._hidden)
 
     def is_hidden(self, token: int) -> bool:
         return token in self._hidden
@@ -150,17 +175,23 @@ class TextStream:
     """Turns one output's tokens into text, in whole characters."""
 
     def __init__(
-        self, tokenizer: Tokenizer, preceding: Sequence[int], skip_special_tokens: bool
+        self, tokenizer: Tokenizer, preceding: Sequence[int], hidden: Container[int]
     ) -> None:
-        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+        self._tokenizer, self._hidden = tokenizer, hidden
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._opens_text = len(preceding) <= _LOOKBACK
         for token in preceding[-_LOOKBACK:]:
             self.step(token)
 
+    def __copy__(self) -> TextStream:
+        twin = TextStream(self._tokenizer, (), self._hidden)
+        twin._utf8.setstate(self._utf8.getstate())
+        twin._opens_text = self._opens_text
+        return twin
+
     def step(self, token: int) -> str:
         tokenizer = self._tokenizer
-        if token >= tokenizer.size or (self._skip_special_tokens and tokenizer.is_hidden(token)):
+        if token >= tokenizer.size or token in self._hidden:
             return ""
         data = tokenizer.token_bytes(token, self._opens_text)
         self._opens_text = False

@@ -20,23 +20,50 @@ from ftcoord.errors import InvalidArgument
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
+_CUT = "FTCLUSTER_CONTINUES_HERE"
+
 
 class ChatTemplate:
     """`variants` has the `default` template, and perhaps another for `tool_use`."""
 
     def __init__(self, variants: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self.source = "\n".join(variants.values())
         self._special_tokens = special_tokens
         self._default = _SANDBOX.from_string(variants["default"])
         self._for_tools = self._default
         if "tool_use" in variants:
             self._for_tools = _SANDBOX.from_string(variants["tool_use"])
 
-    def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        tools: Tools,
+        variables: Mapping[str, Any],
+        continuing: bool = False,
+    ) -> str:
+        """The prompt for the assistant's next message, or for `continuing` the last one."""
+        if not continuing:
+            return self._render(messages, tools, variables, add_generation_prompt=True)
+        *earlier, last = messages
+        marked = [*earlier, last | {"content": f"{last['content']}{_CUT} "}]
+        whole = self._render(marked, tools, variables, add_generation_prompt=False)
+        text, found, rest = whole.rpartition(_CUT)
+        if not found:
+            raise InvalidArgument("the chat template drops the message that is to be continued")
+        return text if rest.startswith(" ") else text.rstrip()  # as the template would trim it
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: Tools,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+    ) -> str:
         given = {
             "messages": [_for_templates(message) for message in messages],
             "tools": tools or None,
             "documents": None,
-            "add_generation_prompt": True,
+            "add_generation_prompt": add_generation_prompt,
             **self._special_tokens,
         }
         # The last two are arguments of transformers, which a client would expect to take effect.

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import json
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sentencepiece import SentencePieceProcessor
 
+from ftcluster.errors import UserError
 from ftcoord.checkpoints.families.chatglm import named_generation
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
@@ -35,6 +37,14 @@ def load(repository: Repository, config: Settings) -> Tokenizer | None:
 
 def _read(path: Path) -> SentencePieceProcessor:
     return SentencePieceProcessor(model_proto=path.read_bytes())
+
+
+class Stretch(NamedTuple):
+    """A part of a prompt that is encoded by itself. Only ChatGLM3 has more than the text."""
+
+    role: str = ""
+    metadata: str = ""  # a line, which names the tool in a call and is blank otherwise
+    text: str = ""
 
 
 class _SentencePiece(Tokenizer):
@@ -65,6 +75,34 @@ class _SentencePiece(Tokenizer):
     @property
     def can_chat(self) -> bool:
         return True
+
+    def use_template(self, source: str) -> None:
+        raise UserError("ChatGLM's chat format is built in, so remove `chat_template`")
+
+    def encode_chat(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        variables: Mapping[str, Any] = {},
+        continuing: bool = False,
+    ) -> list[int]:
+        return self._encode_chat(self._stretches(messages, tools, continuing))
+
+    def render_chat(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        variables: Mapping[str, Any] = {},
+        continuing: bool = False,
+    ) -> str:
+        return "".join(map("".join, self._stretches(messages, tools, continuing)))
+
+    @abstractmethod
+    def _stretches(self, messages: list[Message], tools: Tools, continuing: bool) -> list[Stretch]:
+        """The prompt of a chat."""
+
+    def _encode_chat(self, stretches: list[Stretch]) -> list[int]:
+        return self.encode(stretches[0].text)
 
     def _plain(self, text: str) -> list[int]:
         return [self._offset + piece for piece in self._pieces.encode(text)]
@@ -101,9 +139,9 @@ class ChatGlm1(_SentencePiece):
         text = super()._text(ids).replace("<n>", "\n").replace("<|tab|>", "\t")
         return self._BLANK.sub(lambda blank: " " * int(blank[1]), text)
 
-    def _encode_chat(self, messages: list[Message], tools: Tools, _: dict[str, Any]) -> list[int]:
+    def _stretches(self, messages: list[Message], tools: Tools, continuing: bool) -> list[Stretch]:
         turns = _turns(messages, tools)
-        return self.encode(turns[0] if len(turns) == 1 else _rounds(turns, first=0, gap="\n"))
+        return [Stretch(text=turns[0] if len(turns) == 1 else _rounds(turns, first=0, gap="\n"))]
 
 
 class ChatGlm2(_SentencePiece):
@@ -117,8 +155,8 @@ class ChatGlm2(_SentencePiece):
         opening = [self._ids["[gMASK]"], self._ids["sop"]] if add_special_tokens else []
         return opening + self._plain(text)
 
-    def _encode_chat(self, messages: list[Message], tools: Tools, _: dict[str, Any]) -> list[int]:
-        return self.encode(_rounds(_turns(messages, tools), first=1, gap="\n\n"))
+    def _stretches(self, messages: list[Message], tools: Tools, continuing: bool) -> list[Stretch]:
+        return [Stretch(text=_rounds(_turns(messages, tools), first=1, gap="\n\n"))]
 
 
 class ChatGlm3(ChatGlm2):
@@ -131,10 +169,10 @@ class ChatGlm3(ChatGlm2):
     _APPENDED = (*ChatGlm2._APPENDED, *_ROLES.values())
     _ENDS = ("</s>", "<|user|>", "<|observation|>")
 
-    def _encode_chat(self, messages: list[Message], tools: Tools, _: dict[str, Any]) -> list[int]:
+    def _stretches(self, messages: list[Message], tools: Tools, continuing: bool) -> list[Stretch]:
         if tools and not (messages and messages[0].get("role") == "system"):
             messages = [{"role": "system", "content": "You can use these tools:"}, *messages]
-        ids = self.encode("")
+        stretches = []
         for index, message in enumerate(messages):
             if (role := self._ROLES.get(message.get("role", ""))) is None:
                 raise InvalidArgument(f"this model's roles are {', '.join(self._ROLES)}")
@@ -142,9 +180,22 @@ class ChatGlm3(ChatGlm2):
             if tools and index == 0:
                 functions = [tool.get("function", tool) for tool in tools]
                 content += "\n" + json.dumps(functions, indent=4, ensure_ascii=False)
-            # A message opens with a line of metadata, which is blank for plain text.
-            ids += [self._ids[role], *self._plain("\n"), *self.encode(content, False)]
-        return [*ids, self._ids["<|assistant|>"]]
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            if content or not calls:
+                stretches.append(Stretch(role, "\n", content))
+            stretches += [Stretch(role, call["name"] + "\n", _as_python(call)) for call in calls]
+        return stretches if continuing else [*stretches, Stretch(self._ROLES["assistant"])]
+
+    def _encode_chat(self, stretches: list[Stretch]) -> list[int]:
+        ids = self.encode("")
+        for role, metadata, text in stretches:
+            ids += [self._ids[role], *self._plain(metadata), *self.encode(text, False)]
+        return ids
+
+
+def _as_python(call: Mapping[str, Any]) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in call["arguments"].items())
+    return f"```python\ntool_call({arguments})\n```"
 
 
 def _content(message: Message) -> str:

@@ -66,7 +66,7 @@ def load(repository: Repository, config: Settings) -> Tokenizer | None:
         return None
 
     end_ids = [special[roles["eos_token"]]] if "eos_token" in roles else []
-    return FastTokenizer(backend, end_ids, find_template(repository, config, roles))
+    return FastTokenizer(backend, end_ids, find_template(repository, config, roles), roles)
 
 
 def _is_plain_bpe(stored: tokenizers.Tokenizer) -> bool:

@@ -46,6 +46,7 @@ _ENDS = {
     "<|im_end|>",
     "<|observation|>",
     "<|return|>",
+    "<|tool_response>",
 }
 
 
@@ -82,7 +83,9 @@ def load(keys: Settings) -> Tokenizer | None:
         strips = model == "llama" and keys.get("general.architecture", str, "") == "phi3"
         _add_whole_tokens(backend, vocabulary, strips)
         backend.post_processor = _framing(vocabulary, adds_bos)
-        return FastTokenizer(backend, [], _template(keys, vocabulary), len(vocabulary.texts))
+        named = {variable: vocabulary.named(role) for variable, role in _ROLES.items()}
+        roles = {variable: token[0] for variable, token in named.items() if token}
+        return FastTokenizer(backend, [], _template(keys, roles), roles, len(vocabulary.texts))
 
 
 class _Vocabulary:
@@ -182,14 +185,13 @@ def _framing(vocabulary: _Vocabulary, adds_bos: bool) -> processors.TemplateProc
     return processors.TemplateProcessing(single=items, special_tokens=marks)
 
 
-def _template(keys: Settings, vocabulary: _Vocabulary) -> ChatTemplate | None:
+def _template(keys: Settings, roles: dict[str, str]) -> ChatTemplate | None:
     if "tokenizer.chat_template" not in keys:
         return None
     variants = {"default": keys.get("tokenizer.chat_template", str)}
     if for_tools := keys.optional("tokenizer.chat_template.tool_use", str):
         variants["tool_use"] = for_tools
-    tokens = {variable: vocabulary.named(role) for variable, role in _ROLES.items()}
-    return ChatTemplate(variants, {name: token[0] for name, token in tokens.items() if token})
+    return ChatTemplate(variants, roles)
 
 
 def _chatglm3(vocabulary: _Vocabulary) -> Tokenizer:

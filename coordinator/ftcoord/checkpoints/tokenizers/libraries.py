@@ -1,6 +1,6 @@
 """The two kinds of tokenizer that a library runs: `tokenizers`' own, and those in Python."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tokenizers
@@ -15,6 +15,7 @@ class FastTokenizer(Tokenizer):
         backend: tokenizers.Tokenizer,
         end_ids: Iterable[int],
         template: ChatTemplate | None,
+        roles: Mapping[str, str],
         size: int = 0,
     ) -> None:
         """`size` is needed only where the ids have gaps."""
@@ -24,7 +25,7 @@ class FastTokenizer(Tokenizer):
         added = backend.get_added_tokens_decoder()
         special = {number: token.content for number, token in added.items() if token.special}
         size = max(size, backend.get_vocab_size(), max(added, default=0) + 1)
-        super().__init__(size, special, end_ids, template)
+        super().__init__(size, special, end_ids, template, roles)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL.
@@ -44,7 +45,7 @@ class PythonTokenizer(Tokenizer):
     def __init__(self, backend: Any, end_ids: Iterable[int], template: ChatTemplate | None) -> None:
         self._backend = backend
         special = {n: t.content for n, t in backend.added_tokens_decoder.items() if t.special}
-        super().__init__(len(backend), special, end_ids, template)
+        super().__init__(len(backend), special, end_ids, template, backend.special_tokens_map)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Not `encode`: it calls padding methods, whose older signatures such code often overrides.

@@ -51,4 +51,4 @@ def load(repository: Repository, config: Settings) -> Tokenizer:
             "add a chat_template.jinja, or run `pip install mistral-common`, which can write one",
             repository,
         )
-    return FastTokenizer(loaded.backend_tokenizer, [loaded.eos_token_id], template)
+    return FastTokenizer(loaded.backend_tokenizer, [loaded.eos_token_id], template, roles)
