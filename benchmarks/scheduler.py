@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from ftcluster import codec
 from ftcluster.steps import SampledToken, Step, StepResult
 from ftcoord.engine.engine import Engine, Policy
+from ftcoord.engine.pipeline import Pipeline
 from ftcoord.engine.request import Request, Update
-from ftcoord.engine.scheduler import Pipeline
 from ftcoord.errors import RequestError
 
 VOCABULARY, CONTEXT = 50_000, 1 << 17

@@ -50,22 +50,23 @@ class Address(NamedTuple):
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
 
-def keepalive(timeout_s: float) -> Options:
+def keepalive(timeout_s: float, patient: bool = False) -> Options:
     """Make a connection fail once its peer has been silent for about `timeout_s`.
 
-    The documented keepalive_timeout_ms does not bound this: without ping_timeout_ms, a frozen
-    peer whose TCP connection stays up goes unnoticed for a minute.
+    keepalive_timeout_ms sets TCP_USER_TIMEOUT, which finds a host that acknowledges no byte. Only
+    ping_timeout_ms finds a frozen process, but a ping also waits behind the data on a slow link.
+    So a `patient` connection, whose peer is watched in other ways, gives a ping ten minutes.
     """
     period_ms, patience_ms = round(timeout_s * 250), round(timeout_s * 1000)
     return [
         ("grpc.keepalive_time_ms", period_ms),
         ("grpc.keepalive_timeout_ms", patience_ms),
-        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", max(patience_ms, 600_000) if patient else patience_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
 
-def channel_options(timeout_s: float = 60) -> Options:
+def channel_options(timeout_s: float = 60, *, patient: bool = False) -> Options:
     return [
         ("grpc.max_receive_message_length", MAX_HOP_BYTES),
         ("grpc.enable_http_proxy", 0),  # or even loopback calls would go to $http_proxy
@@ -73,21 +74,25 @@ def channel_options(timeout_s: float = 60) -> Options:
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 400),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted pod has a new address
-        *keepalive(timeout_s),
+        *keepalive(timeout_s, patient),
     ]
 
 
-def server_options(max_message_bytes: int, timeout_s: float = 60) -> Options:
+def server_options(
+    max_message_bytes: int, timeout_s: float = 60, *, patient: bool = False
+) -> Options:
     return [
         ("grpc.max_receive_message_length", max_message_bytes),
         ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
         ("grpc.http2.max_ping_strikes", 0),  # accept callers' keepalive at any rate
-        *keepalive(timeout_s),
+        *keepalive(timeout_s, patient),
     ]
 
 
-def open_channel(address: Address, tls: Tls | None, timeout_s: float = 60) -> grpc.Channel:
-    options = channel_options(timeout_s)
+def open_channel(
+    address: Address, tls: Tls | None, timeout_s: float = 60, *, patient: bool = False
+) -> grpc.Channel:
+    options = channel_options(timeout_s, patient=patient)
     if tls is None:
         return grpc.insecure_channel(str(address), options)
     return grpc.secure_channel(str(address), tls.channel_credentials(), options)

@@ -1,33 +1,36 @@
-"""The real engine, plan control, codec and stage logic, over a network that a seed controls.
+"""The real engine and control, with simulated clients, workers and faults, all from one seed.
 
-Each queue keeps its own order, as a stream does. Which queue moves next is random, and each has
-its own random pace, so Stops overtake steps, trail them, and arrive in the middle of one.
+python -m tests.engine.simulation [--schedules 100000] [--first 0]
 """
 
+import argparse
+import math
 import random
-from collections import defaultdict, deque
-from contextlib import suppress
+import time
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
-from ftcluster import codec
 from ftcluster.sampling import Sampling
+from ftcluster.shards import Role
 from ftcluster.spec import BLOCK_TOKENS
-from ftcluster.steps import StepResult
-from ftcoord.engine.control import Control
+from ftcoord.engine.control import Control, Timeouts
 from ftcoord.engine.engine import Engine, Policy
-from ftcoord.engine.layout import Worker
+from ftcoord.engine.jobs import Call
 from ftcoord.engine.placement import Capacity
+from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.request import Request
-from ftcoord.engine.scheduler import largest_step
-from ftcoord.engine.stage_policy import StagePolicy
-from ftcoord.errors import FailedPrecondition, Internal, RequestError, ResourceExhausted
-from ftworker.stage import Counters, Stage
-from ftworker.validation import Bounds, check_step
+from ftcoord.errors import Internal, RequestError, ResourceExhausted
 from tests.engine import symbolic
-from tests.engine.symbolic import POISON, Crash, SymbolicCompute
+from tests.engine.fleet import Defect, Fleet
+from tests.engine.symbolic import POISON
 
-MOST_EVENTS = 300_000
+MOST_EVENTS, MOST_SECONDS = 300_000, 3000
+TICK_S = 0.5
+ROOMY = 1 << 30
+FAULTS = ("kill", "restart", "shrink", "freeze", "add", "cut", "drain", "terminate", "defect")
+# The pipelines that may be given up for a fault, and for a worker that fails again and again.
+HALTS_FOR_A_FAULT, HALTS_FOR_A_DEFECT = 4, 16
 
 
 @dataclass
@@ -52,122 +55,157 @@ class Client:
         self.finished += update.finish is not None
 
 
-@dataclass
-class Process:
-    """A worker's daemon."""
-
-    worker: Worker
-    counters: Counters = field(default_factory=Counters)
-    alive: bool = True
-    epoch: int = 0
-    stage: Stage | None = None
-    bounds: Bounds | None = None
-    next: Worker | None = None
-    link_up: bool = True
+@cache
+def placer_of(model, blocks):
+    spec = symbolic.MODELS[model]
+    placer = symbolic.make_placer(
+        spec,
+        kv_cache_tokens=blocks * BLOCK_TOKENS,
+        max_running=3 if spec.is_recurrent else 256,  # which bounds its slots
+    )
+    place, placer.least_context = cache(placer.place), 4 * BLOCK_TOKENS
+    placer.place = lambda stages, held: place(tuple(stages), tuple(held))
+    return placer
 
 
 class Simulation:
-    def __init__(self, seed, stages, *, faults=0, poison=False, stage_type=Stage, model="plain"):
+    """`size` bounds the number of requests and of their tokens."""
+
+    def __init__(
+        self, seed, stages, *, replicas=1, faults=0, poison=False, model="plain", size=12, **fleet
+    ):
         self.random = rng = random.Random(seed)
-        self.faults, self.faults_left, self.stage_type = faults, faults, stage_type
-        self.blocks, self.max_running = rng.choice([6, 8, 12, 40]), rng.choice([3, 5, 32])
-        self.spec = symbolic.MODELS[model]
-        placer = symbolic.make_placer(
-            self.spec,
-            kv_cache_tokens=self.blocks * BLOCK_TOKENS,
-            max_running=3 if self.spec.is_recurrent else 256,  # which bounds its slots
+        self.faults_left, self.faults, self.poison, self.size = faults, Counter(), poison, size
+        self.blocks, max_running = rng.choice([6, 8, 12, 40]), rng.choice([3, 5, 32])
+        self.placer = placer_of(model, self.blocks)
+        spec = self.placer.spec
+        shortcuts = [rng.random() < 0.7 and not spec.is_recurrent for _ in range(2)]
+        self.engine = Engine(Policy(max_running, 100, *shortcuts), self.placer.context)
+        self.fleet = Fleet(rng, spec, max_running, **fleet)
+        workers = stages * (2 if replicas == "auto" else replicas)
+        policy = ReplicaPolicy(
+            self.placer, rng.choice([stages, "auto"]), replicas, launched=workers
         )
-        shortcuts = [rng.random() < 0.7 and not self.spec.is_recurrent for _ in range(2)]
-        policy = Policy(self.max_running, 100, *shortcuts)
-        self.engine = Engine(policy, placer.context)
-        stage_policy = StagePolicy(placer, rng.choice([stages, "auto"]), stages)
-        self.control = Control(self.engine, stage_policy, self, 1, note=lambda _: None)
-        self.queues, self.paces = defaultdict(deque), defaultdict(lambda: 10 ** rng.uniform(-1, 1))
-        self.processes, self.clients, self.now = {}, [], 0.0
+        self.events = []
+        self.control = self.fleet.control = Control(
+            self.engine, policy, self.fleet, Timeouts(1, math.inf), 1, self.events.append
+        )
+        self.clients, self.ticked_at, self.ran_out_of_workers = [], 0.0, False
         self.stems = [[rng.randrange(POISON) for _ in range(60)] for _ in range(2)]
-        self.poison = poison
-        for _ in range(stages):
-            self._start_worker()
+        for _ in range(workers):
+            self._add_worker()
 
     def run(self):
         self._settle()
-        count = self.random.randint(1, 12)
+        self.first_pipelines, count = self._pipelines(), self.random.randint(1, self.size)
+        calls = [Call(), None, None]
         for index in range(count):
-            self._post("clients", partial(self._submit, self.poison and index == count // 2))
+            poisoned = self.poison and index == count // 2
+            submit = partial(self._submit, poisoned, self.random.choice(calls))
+            if self.random.random() < 0.2:
+                self.fleet.later(self.random.uniform(0, 2), submit)
+            else:
+                self.fleet.post(("clients", None), submit)
         self._settle()
         self._check()
         return self
 
     def _settle(self):
+        fleet, control = self.fleet, self.control
         for _ in range(MOST_EVENTS):
-            self.control.flush()
-            if moving := [name for name, queue in self.queues.items() if queue]:
-                (name,) = self.random.choices(moving, [self.paces[name] for name in moving])
-                self.queues[name].popleft()()
-                if self.faults_left and self.engine.requests and self.random.random() < 0.01:
+            control.flush()
+            if fleet.queues:
+                fleet.move()
+            elif self._is_at_rest():
+                return
+            else:
+                fleet.now += TICK_S
+                assert fleet.now < MOST_SECONDS, f"hang: {control.reason}"
+            if fleet.now >= self.ticked_at + TICK_S:
+                self.ticked_at = fleet.now
+                fleet.tick()
+                self._supervise()
+            if self.faults_left and self.engine.requests:
+                # Faults come in bunches, and most of all while a plan is on its way.
+                calm = control.ready and all(p.serving for p in control.plans.by_epoch.values())
+                if self.random.random() < (0.02 if calm else 0.1):
                     self.faults_left -= 1
                     self._disturb()
-            elif not self._pass_time():
-                return
         raise AssertionError("livelock")
 
-    def _pass_time(self):
-        self.now += 60
-        self.control.tick(self.now)
-        return any(self.queues.values())
+    def _is_at_rest(self):
+        control, schedulers = self.control, self.engine.schedulers.values()
+        settled = control.ready and all(plan.serving for plan in control.plans)
+        busy = self.engine.requests or any(scheduler.in_flight for scheduler in schedulers)
+        return self.fleet.is_still and settled and not (busy or control.roster.leaving)
 
-    def _post(self, name, event):
-        self.queues[name].append(event)
+    def _pipelines(self):
+        return sum("ready: " in event for event in self.events)
 
     def _check(self):
-        assert self.control.ready, self.control.reason
-        assert not self.engine.requests, "hang: a request never ended"
-        scheduler = self.engine.scheduler
-        assert not scheduler.in_flight, "hang: a step never came back"
-        scheduler.kv.pool.audit()
-        assert not (scheduler.kv.slots and scheduler.kv.slots.used), "a slot leaked"
-        assert scheduler.kv.pool.used == scheduler.running_sequences == self.engine.queued == 0
-        for assignment in self.control.active.layout.assignments():
-            stage = self.processes[assignment.worker].stage
-            assert not (stage.live or stage.stopped or stage.histories), "a stage leaked"
+        for scheduler in self.engine.schedulers.values():
+            scheduler.kv.pool.audit()
+            assert not (scheduler.kv.slots and scheduler.kv.slots.used), "a slot leaked"
+            assert scheduler.kv.pool.used == scheduler.running_sequences == 0
+        assert self.engine.queued == 0
+        for process in self.fleet.members():
+            stage = process.stage
+            if process.worker in self.control.plans:
+                assert not (stage.live or stage.stopped or stage.histories), "a stage leaked"
+            elif process.worker not in self.control.roster.settling and not process.hung:
+                assert not process.epoch, "a spare kept its layers"
         for client in self.clients:
             self._check_client(client)
 
+        # Each pipeline that is given up wastes at most what its sequences had computed.
+        defects = self.faults["defect"] + self.poison
+        allowed = HALTS_FOR_A_FAULT * self.faults.total() + HALTS_FOR_A_DEFECT * defects
+        assert self._pipelines() - self.first_pipelines <= allowed, "wasted work"
+
     def _check_client(self, client):
+        request, error = client.request, client.error
+        if error and "shrunk" in str(error):
+            assert self.faults["shrink"] and self.control.failovers + self.ran_out_of_workers
+        elif POISON in request.prompt:
+            assert client.cancelled or isinstance(error, Internal)
+        elif isinstance(error, ResourceExhausted):
+            positions = len(request.prompt) + request.beam_width * (request.max_new_tokens + 32)
+            blocks = 4 if self.faults["shrink"] else self.blocks
+            assert request.beam_width > 1 and positions > blocks * BLOCK_TOKENS
+        elif error:
+            assert isinstance(error, Internal)
+            assert len(set(client.state.victims)) > 1 or self.ran_out_of_workers, "unfair blame"
+        elif not client.cancelled:
+            assert client.finished == request.n
+        if client.outputs:
+            self._check_outputs(client)
+
+    def _check_outputs(self, client):
         request = client.request
-        if POISON in request.prompt:
-            assert client.cancelled or isinstance(client.error, Internal)
-            return
         if request.beam_width > 1:
             expected = symbolic.expected_beams(request)[: request.n]
         else:
             expected = [symbolic.expected_sample(request, index) for index in range(request.n)]
-        if isinstance(client.error, ResourceExhausted):
-            positions = len(request.prompt) + request.beam_width * (request.max_new_tokens + 32)
-            assert request.beam_width > 1 and positions > self.blocks * BLOCK_TOKENS
-        elif client.error:
-            assert isinstance(client.error, Internal) and self.faults >= 3
-        elif not client.cancelled:
-            assert client.finished == request.n
+        if client.finished == request.n:
             assert [client.outputs[index] for index in range(request.n)] == expected
         for index, output in client.outputs.items():
             assert output == expected[index][: len(output)]
-        if request.prompt_logprobs and client.outputs:
+        if request.prompt_logprobs:
             states = [symbolic.state_of(request.prompt[:n]) for n in range(1, len(request.prompt))]
             pairs = zip(states, request.prompt[1:], strict=True)
             assert client.prompt_logprobs == [(t, symbolic.logprob(state, t)) for state, t in pairs]
 
     # Clients
 
-    def _submit(self, poisoned):
-        rng = self.random
-        prompt = rng.choice(self.stems)[: rng.randrange(60)]
+    def _submit(self, poisoned, call):
+        rng, context = self.random, self.engine.max_context
+        prompt = rng.choice(self.stems)[: rng.randrange(min(60, context - 16))]
         prompt += [rng.randrange(POISON) for _ in range(rng.randint(1, 10))]
         width = rng.choice([1, 1, 1, 2, 3])
         request = Request(
             id="",
             prompt=[*prompt, POISON] if poisoned else prompt,
-            max_new_tokens=rng.randint(1, min(60, self.blocks * BLOCK_TOKENS - len(prompt) - 1)),
+            max_new_tokens=rng.randint(1, min(5 * self.size, context - len(prompt) - 1)),
             sampling=Sampling(seed=rng.randrange(3)),
             end_ids=frozenset(rng.sample(range(POISON), rng.choice([0, 0, 1]))),
             prompt_logprobs=rng.random() < 0.2,
@@ -175,12 +213,13 @@ class Simulation:
             beam_width=width,
         )
         self.clients.append(client := Client(request))
-        client.state = self.engine.submit(request, client.hear)
+        client.state = self.engine.submit(request, client.hear, call)
         if rng.random() < 0.3:
+            queue = "cancel", id(client)
             for _ in range(rng.randrange(30)):
-                self._post(("cancel", id(client)), lambda: None)
+                self.fleet.post(queue, lambda: None)
             for _ in range(2):
-                self._post(("cancel", id(client)), partial(self._cancel, client))
+                self.fleet.post(queue, partial(self._cancel, client))
 
     def _cancel(self, client):
         client.cancelled = client.finished < client.request.n and not client.error
@@ -188,110 +227,85 @@ class Simulation:
 
     # Faults
 
-    def _start_worker(self):
+    def _add_worker(self):
         # A slow worker makes for short steps, and so for prompts in many chunks.
         speed = self.random.choice([1e5, 1e6, 1e9])
-        worker = Worker(f"w{len(self.processes)}", Capacity(1 << 30, speed, speed))
-        self.processes[worker] = Process(worker)
-        self._post(("up", worker), partial(self.control.joined, worker))
+        self.fleet.start(f"w{len(self.fleet.processes)}", Capacity(ROOMY, speed, speed))
+
+    def _supervise(self):
+        """Progress is promised only while a sound worker stays."""
+        if not any(map(self._is_sound, self.fleet.processes.values())):
+            self._add_worker()
+
+    def _is_sound(self, process):
+        worker = process.worker
+        usable = process.alive and not process.leaving and worker.name not in self.fleet.defects
+        return usable and worker.capacity.memory_bytes == ROOMY
 
     def _disturb(self):
-        alive = [self.processes[w] for w in self.control.workers if self.processes[w].alive]
-        process = self.random.choice(alive) if alive else None
-        kind = self.random.choice(["kill", "restart", "add", "cut", "drain", "terminate"])
+        rng, fleet = self.random, self.fleet
+        members, kind = fleet.members(), rng.choice(FAULTS)
+        process = rng.choice(members) if members else None
+        self.faults[kind] += 1
         if kind == "add" or process is None:
-            self._start_worker()
+            self._add_worker()
         elif kind in ("kill", "restart"):
-            self._kill(process, restart=kind == "restart")
+            fleet.kill(process, restart=kind == "restart")
+        elif kind == "shrink":
+            layers = range(rng.choice([3, symbolic.LAYERS]))
+            memory = self.placer.weight_bytes(Role(layers)) + self.placer.kv_bytes(layers, 5, 8)
+            capacity = process.worker.capacity._replace(memory_bytes=memory)
+            fleet.kill(process, restart=True, capacity=capacity)
+        elif kind == "freeze":
+            fleet.freeze(process)
         elif kind == "cut" and process.next:
-            process.link_up = False
-            report = (process.epoch, process.worker, process.next, "cut")
-            self._tell(process, partial(self.control.link_failed, *report))
+            fleet.cut(process, noticed=rng.random() < 0.5)
         elif kind in ("drain", "terminate"):
-            with suppress(FailedPrecondition):
-                self.control.drain(process.worker, insist=kind == "terminate")
+            process.leaving |= kind == "terminate"
+            self.control.drain(process.worker, insist=kind == "terminate")
+        elif kind == "defect":
+            at, does = (
+                rng.choice(["prepare", "load", "step"]),
+                rng.choice(["hang", "freeze", "crash"]),
+            )
+            after = rng.randrange(8) if at == "step" else 0
+            fleet.defects[process.worker.name] = Defect(at, does, after)
+        sound = [p for p in fleet.members() if self._is_sound(p)]
+        trusted = [p for p in sound if p.worker in self.control.roster.healthy]
+        self.ran_out_of_workers |= not trusted
 
-    def _kill(self, process, *, restart):
-        process.alive = False
-        self._post(("up", process.worker), partial(self.control.lost, process.worker, "killed"))
-        if restart or not any(other.alive for other in self.processes.values()):
-            self._post("restarts", self._start_worker)
 
-    # The coordinator's orders, and what the workers do with them
+def schedule(seed):
+    """A small simulation with every kind of fault, whose settings follow from the seed too."""
+    rng = random.Random(f"settings {seed}")
+    return Simulation(
+        seed,
+        stages=rng.choice([1, 1, 2, 2, 3, 4]),
+        replicas=rng.choice([1, 1, 2, "auto"]),
+        faults=rng.randint(1, 8),
+        poison=rng.random() < 0.1,
+        model=rng.choice(["plain", "plain", "recurrent", "long"]),
+        size=rng.choice([3, 4, 6]),
+        on_wire=rng.random() < 0.05,
+    )
 
-    def _order(self, worker, action, *arguments):
-        process = self.processes[worker]
-        self._post(("down", worker), lambda: process.alive and action(process, *arguments))
 
-    def _compute(self, process, action, *arguments):
-        self._post(("cpu", process.worker), lambda: process.alive and action(process, *arguments))
-
-    def _tell(self, process, event):
-        self._post(
-            ("up", process.worker), lambda: process.worker in self.control.workers and event()
-        )
-
-    def prepare(self, plan, assignment):
-        self._order(
-            assignment.worker,
-            self._tell,
-            partial(self.control.prepared, assignment.worker, plan.epoch),
-        )
-
-    def assign(self, plan, assignment):
-        self._order(assignment.worker, self._compute, self._load, plan, assignment)
-
-    def release(self, worker):
-        self._order(worker, lambda process: setattr(process, "epoch", 0))
-
-    def dismiss(self, worker):
-        self._order(worker, partial(self._kill, restart=False))
-
-    def step(self, worker, step):
-        self._order(worker, self._compute, self._run, codec.encode_step(step))
-
-    def stop(self, workers, stop):
-        for worker in workers:
-            for _ in range(self.random.choice([1, 1, 1, 2])):
-                self._order(worker, lambda p: p.epoch == stop.epoch and p.stage.stop(stop))
-
-    def _load(self, process, plan, assignment):
-        later = plan.layout.groups[assignment.stage + 1 :]
-        process.epoch, process.link_up = plan.epoch, True
-        process.next = later[0][0] if later else None
-        process.stage = self.stage_type(
-            SymbolicCompute(self.spec), process.counters, last=not later
-        )
-        tokens = largest_step(plan.layout.placement.step_tokens, self.max_running, 0)
-        sizes = self.blocks, tokens, self.max_running, self.blocks * BLOCK_TOKENS
-        process.bounds = Bounds(
-            self.spec,
-            *sizes,
-            takes_activations=assignment.stage > 0,
-            slots=plan.layout.placement.slots,
-        )
-        self._tell(
-            process, partial(self.control.assigned, assignment.worker, plan.epoch, self.blocks)
-        )
-
-    def _run(self, process, message):
-        def meanwhile(_):
-            orders = self.queues["down", process.worker]
-            while orders and self.random.random() < 0.3:
-                orders.popleft()()
-
-        if message.epoch != process.epoch:
-            return
-        step = codec.decode_step(message)
-        check_step(step, process.bounds)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--schedules", type=int, default=100_000)
+    parser.add_argument("--first", type=int, default=0)
+    options = parser.parse_args()
+    began, faults, failed = time.process_time(), Counter(), 0
+    for seed in range(options.first, options.first + options.schedules):
         try:
-            output = process.stage.run(step, meanwhile)
-        except Crash:
-            self._kill(process, restart=True)
-            return
-        if isinstance(output, StepResult):
-            result = codec.decode_result(codec.encode_result(output))
-            self._tell(process, partial(self.control.on_result, result))
-        elif output and process.link_up:
-            arrive = partial(self._compute, self.processes[process.next], self._run)
-            self._post(("hop", process.worker), partial(arrive, codec.encode_step(output)))
+            faults += schedule(seed).run().faults
+        except Exception as error:
+            failed += 1
+            print(f"seed {seed}: {error!r}", flush=True)
+    seconds = time.process_time() - began
+    print(f"{failed} of {options.schedules} failed, in {seconds:.0f} s. Faults: {dict(faults)}")
+    raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

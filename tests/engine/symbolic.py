@@ -1,6 +1,8 @@
 """A model whose KV contents are hashes of the tokens so far, so that any wrong read shows."""
 
-from functools import reduce
+from array import array
+from collections import defaultdict
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -72,6 +74,14 @@ def state_of(tokens):
     return reduce(fold, tokens, 0)
 
 
+@lru_cache(4096)
+def _state_of(raw):
+    """Of an int32 array. A stream asks for ever longer prefixes, so most cost one fold."""
+    if len(raw) % 64 == 0:
+        return state_of(array("i", raw))
+    return fold(_state_of(raw[:-4]), array("i", raw[-4:])[0])
+
+
 def logprob(state, token):
     """Multiples of 2^-12, so that sums are exact."""
     return -(hash((state, token, 0)) % 40_000) / 4096
@@ -82,6 +92,7 @@ def next_token(state, last, seed):
     return (3 * last + 1) % POISON if state % 5 else hash((state, seed)) % POISON
 
 
+@lru_cache(4096)
 def ranked(state):
     return sorted(
         (Candidate(t, logprob(state, t)) for t in range(POISON)), key=lambda c: -c.logprob
@@ -94,16 +105,16 @@ class Crash(Exception):
 
 class SymbolicCompute:
     def __init__(self, spec):
-        self.slots = {}  # (block, offset) to (the state before, the state after)
+        # For each position of a block: the state before it, and the state after it. Each is marked
+        # with the kind of row that wrote it.
+        self.before = defaultdict(lambda: [None] * BLOCK_TOKENS)
+        self.after = defaultdict(lambda: [None] * BLOCK_TOKENS)
         self.states = {}  # by a row's slot, as a recurrent layer would keep them
-        self.long = {}  # (block, offset) to the kind of row that wrote it
         self._recurrent, self._long_after = spec.is_recurrent, spec.long_after
 
     def copy_blocks(self, copies):
         for source, target in copies:
-            for offset in range(BLOCK_TOKENS):
-                self.slots[target, offset] = self.slots.get((source, offset))
-                self.long[target, offset] = self.long.get((source, offset))
+            self.before[target], self.after[target] = self.before[source][:], self.after[source][:]
 
     def copy_states(self, copies):
         for source, target in copies:
@@ -115,53 +126,55 @@ class SymbolicCompute:
             if POISON in row.tokens:
                 raise Crash
             assert row.long or not 0 < self._long_after < row.end, "a long row with short keys"
-            state = self._read(row, row.start - 1)[1] if row.start else 0
+            state = self._read(row, row.start - 1) if row.start else 0
             if self._recurrent and row.start:
                 assert self.states[row.slot] == state, "stale state"
             for position, token in enumerate(row.tokens, row.start):
-                self.slots[self._slot(row, position)] = (state, state := fold(state, token))
-                self.long[self._slot(row, position)] = row.long
+                block, offset = row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+                self.before[block][offset] = state, row.long
+                state = fold(state, token)
+                self.after[block][offset] = state, row.long
                 states.append(state)
             self.states[row.slot] = state
         for row in rows:
-            chain = [self._read(row, position) for position in range(row.end)]
-            assert [0, *(after for _, after in chain[:-1])] == [b for b, _ in chain], "stale block"
-        output = np.array(states, np.float32)[:, None]
-        assert activations is None or np.array_equal(activations, output), "wrong activations"
-        return output
+            before, after = [], [(0, row.long)]
+            for block in row.blocks:
+                before += self.before[block]
+                after += self.after[block]
+            assert before[: row.end] == after[: row.end], "stale block"
+        assert activations is None or activations[:, 0].tolist() == states, "wrong activations"
+        return np.array(states, np.float32)[:, None]
 
     def sample(self, rows, activations, histories):
         self.forward(rows, activations)
         sampled = []
         for row in rows:
             for position in range(row.end - row.samples + 1, row.end + 1):
-                history, state = histories[row.sequence], self._read(row, position - 1)[1]
-                assert state_of(history.tokens[:position]) == state, "wrong history"
+                history, state = histories[row.sequence], self._read(row, position - 1)
+                assert _state_of(history.tokens[:position].tobytes()) == state, "wrong history"
                 start, token = history.start, history.given(position)
                 if token is None:
                     seed = (start.sampling.seed, start.output_index)
                     token = next_token(state, history.tokens[position - 1], seed)
-                branches = tuple((c, c.logprob) for c in ranked(state)[: start.branches])
+                best = ranked(state)[: start.branches] if start.branches else ()
+                branches = tuple((candidate, candidate.logprob) for candidate in best)
                 sampled.append(SampledToken(token, logprob(state, token), (), branches))
         return sampled
 
-    def _slot(self, row, position):
-        return row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-
     def _read(self, row, position):
-        content = self.slots.get(self._slot(row, position))
+        content = self.after[row.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS]
         assert content, "read of a slot that was never written"
-        assert self.long[self._slot(row, position)] == row.long, "a key from the other table"
-        return content
+        assert content[1] == row.long, "a key from the other table"
+        return content[0]
 
 
 def expected_sample(request, index):
     """An output's (token, logprob) pairs, computed with no engine, stage or cache."""
-    tokens, output = list(request.prompt), []
+    state, token, output = state_of(request.prompt), request.prompt[-1], []
     while len(output) < request.max_new_tokens:
-        state = state_of(tokens)
-        tokens.append(token := next_token(state, tokens[-1], (request.sampling.seed, index)))
+        token = next_token(state, token, (request.sampling.seed, index))
         output.append((token, logprob(state, token)))
+        state = fold(state, token)
         if token in request.end_ids:
             break
     return output

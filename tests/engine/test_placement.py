@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftcluster.shards import Role
-from ftcoord.engine.layout import Worker, choose
+from ftcoord.engine.layout import Worker, capacities_of, choose
 from ftcoord.engine.placement import Capacity, DoesNotFit
 from tests.engine.symbolic import make_placer, make_spec
 
@@ -24,7 +24,7 @@ def lay_out(placer, workers, most=1000, broken=()):
     def linked(one, other):
         return {one.name, other.name} not in broken
 
-    return choose(placer, workers, linked, 1, min(most, placer.layers))
+    return choose(placer, workers, capacities_of(workers), linked, 1, min(most, placer.layers))
 
 
 def names(layout):

@@ -6,13 +6,15 @@ import pytest
 
 from ftcluster.steps import SampledToken, Step, StepResult
 from ftcoord.engine.engine import Engine, Policy
+from ftcoord.engine.pipeline import Pipeline
+from ftcoord.engine.placement import Capacity
 from ftcoord.engine.request import Request
-from ftcoord.engine.scheduler import Pipeline
+from tests.engine.symbolic import make_placer, make_spec
 
 
-def engine_of(stages, step_tokens=4096, overhead_tokens=4):
+def engine_of(stages, step_tokens=4096, overhead_tokens=4, attention=()):
     engine = Engine(Policy(8, 8, prefix_cache=True, speculation=False), 8192)
-    engine.start(Pipeline(1, stages, 1024, 8192, step_tokens, overhead_tokens))
+    engine.start(Pipeline(1, stages, 1024, 8192, step_tokens, overhead_tokens, attention))
     return engine
 
 
@@ -74,9 +76,9 @@ def test_a_prompt_that_loses_its_cached_prefix_to_a_new_plan_is_cut_like_a_fresh
     engine = engine_of(2)
     fresh = chunks_of(engine, range(4097))
     submit(engine, range(4097))
-    [step], pipeline = poll(engine), engine.scheduler.pipeline
+    [step], pipeline = poll(engine), engine.schedulers[1].pipeline
     assert len(step.rows[0].tokens) == 1
-    engine.halt(crashed=True)
+    engine.halt(1)
     engine.start(replace(pipeline, epoch=2))
     assert chunks_to_the_end(engine) == fresh
 
@@ -93,3 +95,44 @@ def test_a_lone_stage_has_large_chunks_waiting_unless_a_stream_would_miss_a_step
         [step] = poll(engine)
         assert [len(row.tokens) for row in step.rows] == [1, 31]
         answer(engine, step)
+
+
+def test_steps_beside_a_stream_keep_their_cost_as_a_prompts_context_grows():
+    """Here a position's attention costs a thousandth of a token's products."""
+    engine = engine_of(1, step_tokens=256, attention=((8192, 0.001),))
+    submit(engine, [5], new_tokens=1000)
+    answer(engine, *poll(engine))
+    submit(engine, range(8000))
+    costs = []
+    while len(engine.requests) == 2:
+        [step] = poll(engine)
+        costs.append(sum(1 + p / 1000 for row in step.rows for p in range(row.start, row.end)))
+        answer(engine, step)
+    assert 0.85 * 256 < min(costs[:-1]) <= max(costs) <= 256
+
+
+def test_attention_is_priced_by_the_model_and_only_within_a_window():
+    spec = make_spec(2, heads=4, layer_values=1000)
+    windowed = spec.layers[1].replace(mixer=spec.layers[1].mixer.replace(window=100))
+    placer = make_placer(spec.replace(layers=(spec.layers[0], windowed)))
+    placement = placer.place([Capacity(1 << 30, 1e6, 1e6)])
+    pipeline = Pipeline(1, 1, 1, 4096, placement.step_tokens, 1, placement.attention)
+    flops = 2 * 2 * 1000 + 4 * 4 * (3000 + 100)
+    assert pipeline.cost(3000, 1) == pytest.approx(flops / 1e6 / 0.3 * placement.step_tokens, 0.15)
+
+
+def test_a_short_prompt_overtakes_a_long_one_but_its_twin_waits_for_the_cache():
+    engine, cached = engine_of(1, step_tokens=32), []
+    submit(engine, range(4000))
+    first, second = poll(engine)
+    engine.submit(
+        Request("", list(range(4001)), 1), lambda update: cached.append(update.cached_tokens)
+    )
+    submit(engine, range(5000, 5020))
+    answer(engine, first)
+    [third] = poll(engine)
+    assert [len(row.tokens) for row in third.rows] == [20, 108]
+    answer(engine, second)
+    answer(engine, third)
+    chunks_to_the_end(engine)
+    assert cached[0] > 3700

@@ -5,11 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftcoord.engine import kv_manager
+from ftcoord.engine.deadlines import Deadlines
 from ftcoord.engine.kv_manager import KvManager
+from ftcoord.engine.roster import Roster
 from ftcoord.engine.scheduler import Scheduler
 from ftworker.stage import Stage
-from tests.engine.simulation import Simulation
-from tests.engine.symbolic import MODELS
+from tests.engine.simulation import Simulation, schedule
 
 seeds, stages = st.integers(0, 2**32), st.integers(1, 8)
 examples = settings(max_examples=80, deadline=None, derandomize=True)
@@ -23,7 +24,7 @@ def test_stops_cancels_and_a_tight_cache(seed, stages):
 
 @examples
 @given(seeds, stages, st.integers(1, 8))
-def test_workers_that_are_lost_restarted_added_drained_and_cut_off(seed, stages, faults):
+def test_workers_that_fail_leave_join_hang_and_flap(seed, stages, faults):
     Simulation(seed, stages, faults=faults).run()
 
 
@@ -39,12 +40,17 @@ def test_recurrent_states_and_sequences_that_outgrow_their_keys(seed, stages, fa
     Simulation(seed, stages, faults=faults, model=model).run()
 
 
+@examples
+@given(seeds, st.integers(1, 3), st.sampled_from([2, 3, "auto"]), st.integers(0, 6))
+def test_replicas(seed, stages, replicas, faults):
+    Simulation(seed, stages, replicas=replicas, faults=faults, size=8, on_wire=False).run()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 800, 200))
-def test_many_more_schedules(first):
-    for seed in range(first, first + 200):
-        model = list(MODELS)[seed % len(MODELS)]
-        Simulation(seed, 1 + seed % 8, faults=seed % 7, poison=seed % 5 == 0, model=model).run()
+@pytest.mark.parametrize("first", range(0, 100_000, 25_000))
+def test_a_share_of_the_long_run(first):
+    for seed in range(first, first + 1000):
+        schedule(seed).run()
 
 
 def run_until_caught(**options):
@@ -89,6 +95,18 @@ def test_it_catches_a_cache_hit_on_keys_from_the_other_table(monkeypatch):
         run_until_caught(model="long")
 
 
+def test_it_catches_a_control_with_no_deadlines(monkeypatch):
+    monkeypatch.setattr(Deadlines, "check", lambda *_: None)
+    with pytest.raises(AssertionError, match="hang"):
+        run_until_caught(faults=6, size=4)
+
+
+def test_it_catches_a_control_with_no_quarantine(monkeypatch):
+    monkeypatch.setattr(Roster, "_quarantine", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"wasted work|hang|livelock|unfair blame"):
+        run_until_caught(faults=6, size=4)
+
+
 def test_its_schedules_reach_the_hard_cases(monkeypatch):
     preempt, preempted = Scheduler.preempt, []
 
@@ -100,7 +118,7 @@ def test_its_schedules_reach_the_hard_cases(monkeypatch):
     runs = [Simulation(seed, 3).run() for seed in range(30)]
     clients = [client for run in runs for client in run.clients]
     assert any(preempted)
-    assert any(p.counters.rows_skipped for run in runs for p in run.processes.values())
+    assert any(p.counters.rows_skipped for run in runs for p in run.fleet.processes.values())
     assert any(client.state.cached_tokens for client in clients)
     assert any(client.cancelled and client.outputs for client in clients)
     assert any(Simulation(seed, 3, faults=3).run().control.failovers for seed in range(30))

@@ -53,7 +53,9 @@ class Settings:
 class Daemon:
     def __init__(self, settings: Settings, device: Device, token: str | None) -> None:
         self._settings, self._device, self._token = settings, device, token
-        channel = network.open_channel(settings.coordinator, settings.tls, _COORDINATOR_TIMEOUT_S)
+        channel = network.open_channel(
+            settings.coordinator, settings.tls, _COORDINATOR_TIMEOUT_S, patient=True
+        )
         self._membership = MembershipStub(channel)
         self._weights = WeightStore(channel, bearer(token), settings.cache_dir)
         self._executor = Executor(device.ops, self._weights)
@@ -125,7 +127,7 @@ class Daemon:
             terms.failure_timeout_s,
         )
         self._session = Session(
-            self._executor, self._weights, dialer, own_host, lambda: self._rendezvous.port
+            self._executor, self._weights, port, dialer, own_host, lambda: self._rendezvous.port
         )
         self._session.run(self._membership, hello)
 

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
+import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ftcluster import codec, network
@@ -21,6 +22,8 @@ from ftcluster.v1.cluster_pb2_grpc import HopServicer, HopStub, add_HopServicer_
 from ftworker.stage import Counters
 
 _PORTS = range(8101, 8101 + 512)
+# Activations travel in pieces, and each one that arrives shows that a slow link is alive.
+_PIECE_BYTES = 1 << 17
 
 
 class Port(HopServicer):
@@ -36,12 +39,13 @@ class Port(HopServicer):
         tls: Tls | None,
     ) -> None:
         self._name, self._receive = name, receive
+        self.pieces = 0
         if not (token or Address(host, 0).is_loopback):
             raise UserError(f"other hosts can reach {host}, so set FT_CLUSTER_TOKEN")
         self._server = grpc.server(
             ThreadPoolExecutor(64),
             interceptors=[Guard(Gate(cluster_rule(token)))],
-            options=network.server_options(network.MAX_HOP_BYTES),
+            options=network.server_options(network.MAX_HOP_BYTES, patient=True),
         )
         add_HopServicer_to_server(self, self._server)
         checks = health.HealthServicer()
@@ -64,10 +68,20 @@ class Port(HopServicer):
     ) -> wire.Empty:
         try:
             for message in request_iterator:
+                if message.bytes_to_follow:
+                    message.activations = self._gather(message, request_iterator)
                 self._receive(message)
         except codec.MalformedStep as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return wire.Empty()
+
+    def _gather(self, first: wire.Step, later: Iterator[wire.Step]) -> bytes:
+        pieces, missing = [], first.bytes_to_follow
+        while missing > 0 and (message := next(later, None)):
+            pieces.append(message.activations)
+            missing -= len(pieces[-1])
+            self.pieces += 1
+        return b"".join(pieces)
 
 
 @dataclass(frozen=True)
@@ -85,7 +99,9 @@ class Dialer:
         return address._replace(host=self.coordinator_host) if address.is_wildcard else address
 
     def channel(self, peer: wire.Peer) -> grpc.Channel:
-        return network.open_channel(self.resolve(peer.address), self.tls, self.timeout_s)
+        return network.open_channel(
+            self.resolve(peer.address), self.tls, self.timeout_s, patient=True
+        )
 
     def fault(self, peer: wire.Peer) -> str | None:
         """Try a link, and say what is wrong with it."""
@@ -140,6 +156,18 @@ class Link:
 
     def _messages(self) -> Iterator[wire.Step]:
         for step, since in iter(self._queue.get, None):
-            yield codec.encode_step(step)
+            yield from _pieces(step)
             self._counters.hop_s += time.perf_counter() - since
             self._counters.hops += 1
+
+
+def _pieces(step: Step) -> Iterator[wire.Step]:
+    if step.activations is None or step.activations.nbytes <= _PIECE_BYTES:
+        yield codec.encode_step(step)
+        return
+    data = np.ascontiguousarray(step.activations).reshape(-1).view(np.uint8)
+    first = codec.encode_step(replace(step, activations=step.activations[:0]))
+    first.bytes_to_follow = len(data)
+    yield first
+    for at in range(0, len(data), _PIECE_BYTES):
+        yield wire.Step(activations=data[at : at + _PIECE_BYTES].tobytes())

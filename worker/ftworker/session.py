@@ -20,7 +20,7 @@ from ftcluster.steps import Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 from ftworker.executor import Executor, Model, Superseded
-from ftworker.hops import Dialer
+from ftworker.hops import Dialer, Port
 from ftworker.weights import WeightStore
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,14 @@ class Session:
         self,
         executor: Executor,
         weights: WeightStore,
+        port: Port,
         dialer: Dialer,
         own_host: str,
         rendezvous_port: Callable[[], int],
     ) -> None:
         self._executor, self._weights, self._rendezvous_port = executor, weights, rendezvous_port
-        self.dialer, self.own_host = dialer, own_host
+        self._port, self.dialer, self.own_host = port, dialer, own_host
+        self._fetched = self._busy_beats = 0
         self.failure: Exception | None = None
         self.dismissed = False
         self.model: Model | None = None  # None until the coordinator has had a use for this worker
@@ -105,11 +107,19 @@ class Session:
                 self._executor.release()
             case "dismiss":
                 self.dismissed = True
+            case "expel":
+                self.fail(Stuck(f"the coordinator dropped this worker: {order.expel}"))
 
     def _prepare(self, order: wire.Prepare) -> None:
+        done = 0.0
+
         def report(share: float) -> None:
+            nonlocal done
             if self._preparing is not order:
                 raise Superseded
+            if share != done:
+                done = share
+                self._fetched += 1
             self._executor.load_progress = share / 2
 
         assert self.model is not None
@@ -136,9 +146,19 @@ class Session:
             live_sequences=len(stage.live) if stage else 0,
             weight_bytes_received=self._weights.bytes_received,
             load_progress=executor.load_progress,
+            pulse=self._pulse(),
             **asdict(executor.counters),
         )
         self.send(wire.WorkerMessage(heartbeat=heartbeat))
+
+    def _pulse(self) -> wire.Pulse:
+        executor, loaded = self._executor, self._executor.loaded
+        worked = executor.progress + self._busy_beats + self._weights.reads + self._port.pieces
+        pulse = wire.Pulse(fetched=self._fetched, worked=worked)
+        if loaded:
+            pulse.epoch, pulse.steps_received = loaded.epoch, loaded.expected_step
+            pulse.waiting = bool(loaded.group and loaded.group.waiting)
+        return pulse
 
     def _beat(self) -> None:
         """Report, and watch the compute thread. Beats are the clock, so a pause is no stall."""
@@ -150,5 +170,7 @@ class Session:
             waiting_for_others = loaded and loaded.group and loaded.group.waiting
             still = executor.computing and executor.progress == progress and not waiting_for_others
             progress, stalled_s = executor.progress, stalled_s + period_s if still else 0.0
+            if still:
+                self._busy_beats += 1  # a long layer is progress, until this thread calls it stuck
             if loaded and stalled_s > loaded.order.stall_timeout_s:
                 self.fail(Stuck(f"a step has been stuck for {stalled_s:.1f} s"))

@@ -5,6 +5,7 @@ order, then the coordinator's CRC-32 of them. That is verified on every read, so
 link, a power cut or a bad disk has damaged is fetched again, and no write waits for the disk.
 """
 
+import glob
 import logging
 import os
 import secrets
@@ -46,6 +47,7 @@ class WeightStore:
         self._root = cache_dir / _CACHE_FORMAT
         self._always_stream = os.environ.get("FT_STREAM_WEIGHTS") == "1"
         self.bytes_received, self._counting = 0, threading.Lock()
+        self.reads = 0  # grows for as long as a load is not stuck
 
     def fetch(
         self, manifest: Manifest, shards: Sequence[Shard], progress: Callable[[float], None]
@@ -78,6 +80,7 @@ class WeightStore:
 
     def read(self, manifest: Manifest, shard: Shard) -> torch.Tensor:
         """A shard as a contiguous host tensor of the stored dtype."""
+        self.reads += 1
         tensor = manifest.locate(shard)
         stored = tensor.in_file_order()
         if self._sees(manifest, tensor):
@@ -99,7 +102,7 @@ class WeightStore:
         path = self._path(manifest, shard)
         for _ in range(3):
             if not _has_size(path, manifest.locate(shard).nbytes + _CRC_BYTES):
-                self.fetch(manifest, [shard], lambda _: None)
+                self.fetch(manifest, [shard], self._refetching)
             with self._explained(), suppress(FileNotFoundError):  # pruned just now
                 content = np.fromfile(path, np.uint8)
                 data, trailer = content[:-_CRC_BYTES], content[-_CRC_BYTES:]
@@ -108,6 +111,9 @@ class WeightStore:
                 path.unlink()
         raise UserError(f"{path} keeps failing its checksum; check that disk, and the network")
 
+    def _refetching(self, _: float) -> None:
+        self.reads += 1
+
     def _fill(self, manifest: Manifest, shard: Shard, report: Callable[[int], None]) -> None:
         """Put a shard in the cache, unless it is there. `report` hears the bytes so far."""
         path, size = self._path(manifest, shard), manifest.locate(shard).nbytes + _CRC_BYTES
@@ -115,7 +121,8 @@ class WeightStore:
         with self._explained():
             while not _has_size(path, size):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with cache_lock(path.parent / "locks" / f"{path.name}.lock", lambda _: report(0)):
+                lock = path.parent / "locks" / f"{path.name}.lock"
+                with cache_lock(lock, lambda _: report(_partial_size(path))):
                     if not _has_size(path, size):
                         # The file vanishes if it is pruned, or another writer finishes first.
                         with suppress(FileNotFoundError), _appearing(path) as file:
@@ -153,6 +160,14 @@ class WeightStore:
                 f"cannot cache weights in {self._root}: {error.strerror}; "
                 "make room there, or choose another folder with --cache-dir"
             ) from None
+
+
+def _partial_size(path: Path) -> int:
+    """How far another worker has come with this file."""
+    with suppress(FileNotFoundError):
+        partials = path.parent.glob(f"{glob.escape(path.name)}.*.partial")
+        return max((partial.stat().st_size for partial in partials), default=0)
+    return 0
 
 
 def _has_size(path: Path, size: int) -> bool:

@@ -7,7 +7,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from ftcluster import codec
 from ftcluster.spec import ModelSpec
@@ -17,17 +19,19 @@ from ftcoord.checkpoints import Checkpoint
 from ftcoord.cluster.members import Member, Members
 from ftcoord.cluster.status import describe
 from ftcoord.config import Config
-from ftcoord.engine.control import Control
+from ftcoord.engine.control import Control, Timeouts
+from ftcoord.engine.deadlines import Pulse
 from ftcoord.engine.engine import Engine, Policy
-from ftcoord.engine.jobs import Listener, RequestState
+from ftcoord.engine.jobs import Call, Listener, RequestState
 from ftcoord.engine.placement import Placer
+from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.request import Request
-from ftcoord.engine.stage_policy import StagePolicy
-from ftcoord.errors import NotFound, Unavailable
+from ftcoord.errors import NotFound
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
+_PRECOMPILE_S = 10.0
 
 
 def placer_for(config: Config, spec: ModelSpec) -> Placer:
@@ -61,21 +65,30 @@ class Cluster:
         join_command: str,
     ) -> None:
         self._config, self.checkpoint, self._ready_changed = config, checkpoint, ready_changed
-        self._join_command = join_command
         self._events: deque[Event] = deque(maxlen=50)
         self._was_ready = False
-        self._waiting_since: dict[RequestState, float] = {}
+        self._calls: WeakKeyDictionary[asyncio.Task[object], Call] = WeakKeyDictionary()
 
         self._placer = placer_for(config, checkpoint.spec)
         self.members = Members(config, checkpoint, self._placer)
         self.engine = Engine(_policy_for(config, checkpoint.spec), self._placer.context)
         launched = config.ray.workers if config.ray else config.local_workers
-        stage_policy = StagePolicy(self._placer, config.stages, launched)
+        policy = ReplicaPolicy(
+            self._placer,
+            config.stages,
+            config.replicas,
+            launched=launched,
+            join_command=join_command,
+        )
+        timeouts = Timeouts(config.failure_timeout_s, config.recovery_timeout_s)
         first_epoch = time.time_ns() // 1000  # above any that an earlier coordinator reached
-        self.control = Control(self.engine, stage_policy, self.members, first_epoch, self._note)
+        self.control = Control(self.engine, policy, self.members, timeouts, first_epoch, self._note)
 
     def submit(self, request: Request, listener: Listener) -> RequestState:
-        state = self.engine.submit(request, listener)
+        """The requests that one task submits are one call."""
+        task = asyncio.current_task()
+        call = self._calls.setdefault(task, Call()) if task else None
+        state = self.engine.submit(request, listener, call)
         self._flush()
         return state
 
@@ -88,9 +101,20 @@ class Cluster:
         if member is None:
             known = ", ".join(self.members.by_name) or "none"
             raise NotFound(f"there is no worker {name[:100]!r}; the workers are: {known}")
+        outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        member.drains.append(outcome)
         self.control.drain(member.worker, insist=False)
         self._flush()
-        await member.gone.wait()
+        await outcome
+
+    async def precompile(self, grammar: str) -> None:
+        """Let each replica's last stage build a grammar's matcher before a step needs it."""
+        samplers = [plan.layout.groups[-1][0] for plan in self.control.plans if plan.serving]
+        answers = [self.members.precompile(worker, grammar) for worker in samplers]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PRECOMPILE_S):
+                for answer in answers:
+                    await answer.wait()
 
     def status(self) -> ClusterStatus:
         status = describe(self.engine, self.control, self.members, self._placer)
@@ -103,14 +127,14 @@ class Cluster:
         self._flush()
         return member
 
-    def lose(self, member: Member, cause: str) -> None:
-        if not member.gone.is_set():
+    def lose(self, member: Member, cause: str, *, crashed: bool) -> None:
+        if not member.gone:
             self.members.remove(member)
-            self.control.lost(member.worker, cause)
+            self.control.lost(member.worker, cause, crashed=crashed)
             self._flush()
 
     def receive(self, member: Member, message: wire.WorkerMessage) -> None:
-        if member.gone.is_set():
+        if member.gone:
             return
         member.silent_s = 0
         control, worker = self.control, member.worker
@@ -118,22 +142,24 @@ class Cluster:
             case "result":
                 control.on_result(codec.decode_result(message.result))
             case "heartbeat":
-                if message.heartbeat.load_progress > member.heartbeat.load_progress:
-                    self._waiting_since.clear()
+                pulse = message.heartbeat.pulse
+                control.heard(worker, Pulse._make(getattr(pulse, name) for name in Pulse._fields))
                 member.heartbeat = message.heartbeat
                 member.heard.set()
             case "prepared":
                 member.rendezvous_port = message.prepared.rendezvous_port
-                control.prepared(worker, message.prepared.epoch)
+                control.plans.prepared(worker, message.prepared.epoch)
             case "assigned":
-                control.assigned(worker, message.assigned.epoch, message.assigned.blocks)
+                control.plans.assigned(worker, message.assigned.epoch, message.assigned.blocks)
             case "link_failed":
                 failure = message.link_failed
                 peer = self.members.by_name.get(failure.peer)
                 target = peer.worker if peer else None
                 control.link_failed(failure.epoch, worker, target, failure.cause)
             case "failed":
-                self.lose(member, message.failed)
+                self.lose(member, message.failed, crashed=True)
+            case "precompiled":
+                member.precompiling.pop(message.precompiled).set()
             case "leaving":
                 control.drain(worker, insist=True)
         self._flush()
@@ -149,21 +175,9 @@ class Cluster:
             for member in list(self.members.by_name.values()):
                 member.silent_s += elapsed
                 if member.silent_s > timeout_s:
-                    self.lose(member, f"no word from it for {timeout_s:g} s")
+                    self.lose(member, f"no word from it for {timeout_s:g} s", crashed=False)
             self.control.tick(now)
-            self._give_up_waiting(now)
             self._flush()
-
-    def _give_up_waiting(self, now: float) -> None:
-        if self.control.ready:
-            self._waiting_since.clear()
-            return
-        timeout_s, earlier = self._config.recovery_timeout_s, self._waiting_since
-        self._waiting_since = {state: earlier.get(state, now) for state in self.engine.requests}
-        for state, since in self._waiting_since.items():
-            if now - since >= timeout_s:
-                message = f"no pipeline for {timeout_s:g} s: {self.control.reason}"
-                self.engine.fail(state, Unavailable(message))
 
     def _flush(self) -> None:
         self.control.flush()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -13,10 +14,11 @@ from ftcluster.steps import Step, Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcoord.checkpoints import Checkpoint
 from ftcoord.config import Config
-from ftcoord.engine.control import Plan
 from ftcoord.engine.layout import Assignment, Worker
+from ftcoord.engine.pipeline import largest_step
 from ftcoord.engine.placement import Capacity, Placer
-from ftcoord.engine.scheduler import largest_step
+from ftcoord.engine.plans import Plan
+from ftcoord.errors import FailedPrecondition
 
 # A layer is stuck once it has taken failure_timeout_s plus this many times the estimate.
 _STALL_MARGIN = 10
@@ -32,14 +34,17 @@ class Member:
     knows_model: bool = False
     outbox: asyncio.Queue[wire.Order | None] = field(default_factory=asyncio.Queue)  # None ends it
     heard: asyncio.Event = field(default_factory=asyncio.Event)  # set by a heartbeat or its end
-    gone: asyncio.Event = field(default_factory=asyncio.Event)
+    precompiling: dict[int, asyncio.Event] = field(default_factory=dict)
+    gone: bool = False
+    drains: list[asyncio.Future[None]] = field(default_factory=list)  # calls that wait for its end
 
 
 class Members:
-    """Carries out `engine.control.Orders`."""
+    """Carries out `engine.plans.Orders`."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, placer: Placer) -> None:
         self._config, self._placer = config, placer
+        self._hints = itertools.count(1)
         self.by_name: dict[str, Member] = {}
         spec_json = checkpoint.spec.model_dump_json()
         self._model = wire.Model(
@@ -62,7 +67,10 @@ class Members:
         del self.by_name[member.worker.name]
         member.outbox.put_nowait(None)
         member.heard.set()
-        member.gone.set()
+        member.gone = True
+        for done in member.precompiling.values():
+            done.set()
+        _answer_drains(member, None)
 
     def prepare(self, plan: Plan, assignment: Assignment) -> None:
         member = self.by_name[assignment.worker.name]
@@ -100,6 +108,20 @@ class Members:
         self._send(worker, wire.Order(dismiss=wire.Empty()))
         self.remove(self.by_name[worker.name])
 
+    def expel(self, worker: Worker, cause: str) -> None:
+        self._send(worker, wire.Order(expel=cause))
+        self.remove(self.by_name[worker.name])
+
+    def refuse_drain(self, worker: Worker, cause: str) -> None:
+        _answer_drains(self.by_name[worker.name], cause)
+
+    def precompile(self, worker: Worker, grammar: str) -> asyncio.Event:
+        """The event is set when the worker has answered, or is gone."""
+        number, done = next(self._hints), asyncio.Event()
+        self.by_name[worker.name].precompiling[number] = done
+        self._send(worker, wire.Order(precompile=wire.Precompile(id=number, grammar=grammar)))
+        return done
+
     def step(self, worker: Worker, step: Step) -> None:
         self._send(worker, wire.Order(step=codec.encode_step(step)))
 
@@ -122,3 +144,14 @@ class Members:
             if later:
                 message.next.CopyFrom(peer(later[0][0]))
         return message
+
+
+def _answer_drains(member: Member, refusal: str | None) -> None:
+    for drain in member.drains:
+        if drain.cancelled():
+            continue
+        if refusal:
+            drain.set_exception(FailedPrecondition(refusal))
+        else:
+            drain.set_result(None)
+    member.drains.clear()

@@ -49,7 +49,7 @@ class Membership(MembershipServicer):
                 yield order
         finally:
             listening.cancel()
-            cluster.lose(member, "its connection closed")
+            cluster.lose(member, "its connection closed", crashed=True)
 
 
 async def _listen(
@@ -58,11 +58,11 @@ async def _listen(
     try:
         async for message in messages:
             cluster.receive(member, message)
-        cluster.lose(member, "its connection closed")
+        cluster.lose(member, "its connection closed", crashed=True)
     except Exception as error:
         # Losing the member ends the epoch, and so whatever the message left half done.
         log.exception("could not handle a message from %s", member.worker.name)
-        cluster.lose(member, f"it sent a message that caused {type(error).__name__}")
+        cluster.lose(member, f"it sent a message that caused {type(error).__name__}", crashed=True)
 
 
 async def _check_version(theirs: wire.Version, context: Context) -> None:
@@ -79,10 +79,10 @@ async def _claim_name(cluster: Cluster, hello: wire.Hello, context: Context) -> 
     """A name's holder may be dead and not yet missed, so wait until it speaks or is lost."""
     while holder := cluster.members.by_name.get(hello.name):
         if holder.hello.instance == hello.instance:
-            cluster.lose(holder, "it connected again")
+            cluster.lose(holder, "it connected again", crashed=False)
             continue
         holder.heard.clear()
         await holder.heard.wait()
-        if not holder.gone.is_set():
+        if not holder.gone:
             message = f"a live worker is already named {hello.name}: choose another --name"
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, message)

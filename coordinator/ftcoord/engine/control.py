@@ -1,260 +1,293 @@
-"""Keeps a pipeline standing while workers come and go. All of a plan's transitions are here.
+"""Keeps pipelines standing while workers come and go.
 
-    Prepare ─▶ Assign ─▶ probe ─▶ serving
-
-While a plan is prepared (weights fetched, links tried), the plan before it goes on serving.
+Each event updates the roster, and then `_replan` steers the plans towards the best layouts of
+those who are here. plans.py has a plan's phases, and deadlines.py their deadlines.
 """
 
 from __future__ import annotations
 
-import itertools
-from array import array
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
-from ftcluster.spec import BLOCK_TOKENS
-from ftcluster.steps import Row, Step, StepResult, Stop
+from ftcluster.steps import StepResult, Stop
+from ftcoord.engine.deadlines import Deadlines, DeadLink, Hung, Pulse
 from ftcoord.engine.engine import Engine
-from ftcoord.engine.layout import Assignment, Layout, Worker
+from ftcoord.engine.jobs import Job
+from ftcoord.engine.layout import Layout, Worker
 from ftcoord.engine.placement import DoesNotFit
-from ftcoord.engine.scheduler import Pipeline
-from ftcoord.engine.stage_policy import StagePolicy
-from ftcoord.errors import FailedPrecondition
+from ftcoord.engine.plans import Orders, Phase, Plan, Plans
+from ftcoord.engine.replica_policy import ReplicaPolicy
+from ftcoord.engine.roster import Roster
+from ftcoord.errors import Unavailable
 
-# With `stages: auto`, workers that start together should get one plan, not one each.
-_SETTLE_S = 1.0
-_RETRY_LINK_S = 10.0
-
-
-@dataclass
-class Plan:
-    epoch: int
-    layout: Layout
-    awaited: set[Worker] = field(default_factory=set)  # who has yet to answer in this phase
-    blocks: int = 0
+# How often a change that waits for a long request is considered again.
+_RECONSIDER_S = 1.0
 
 
-class Orders(Protocol):
-    """The way to the workers. Each worker gets its orders in the order they were given."""
+class Timeouts(NamedTuple):
+    failure_s: float
+    recovery_s: float
 
-    def prepare(self, plan: Plan, assignment: Assignment) -> None: ...
-    def assign(self, plan: Plan, assignment: Assignment) -> None: ...
-    def release(self, worker: Worker) -> None: ...
-    def dismiss(self, worker: Worker) -> None: ...
-    def step(self, worker: Worker, step: Step) -> None: ...
-    def stop(self, workers: Sequence[Worker], stop: Stop) -> None: ...
+
+class _Echo(NamedTuple):
+    """The jobs in flight when a link broke. A crash's news often comes by the link first."""
+
+    flying: list[Job]
+    workers: frozenset[Worker]
+    until: float
 
 
 class Control:
     def __init__(
         self,
         engine: Engine,
-        stage_policy: StagePolicy,
+        policy: ReplicaPolicy,
         orders: Orders,
+        timeouts: Timeouts,
         first_epoch: int,
         note: Callable[[str], None],
     ) -> None:
-        self._engine, self._stage_policy = engine, stage_policy
-        self._orders, self._note = orders, note
-        self._epochs = itertools.count(first_epoch)
-        self.workers: dict[Worker, None] = {}
-        self.leaving: set[Worker] = set()
-        self.active: Plan | None = None
-        self.pending: Plan | None = None
-        self.has_served = False
+        self._engine, self._policy, self._orders = engine, policy, orders
+        self._timeouts, self._note = timeouts, note
+        self.roster = Roster(timeouts.failure_s)
+        self.plans = Plans(engine, policy.placer, orders, first_epoch, self._entered)
+        self._deadlines = Deadlines(
+            engine, policy.placer, self.plans, self.roster, timeouts.failure_s
+        )
+        self.has_served = self._advised = False
         self.failovers = 0
-        self._now = self._settles_at = 0.0
-        self._settling: set[Worker] = set()
-        self._broken: dict[frozenset[Worker], tuple[float, str]] = {}  # until when, and why
+        self._now = 0.0
+        self._progressed_at = self._failed_at = -math.inf
+        self._reconsider_at = math.inf
+        self._finishing = False  # only workers that are leaving can serve
+        self._echoes: list[_Echo] = []
         self._shortfall = self._last_failure = ""
         self._replan()
 
     @property
     def ready(self) -> bool:
-        return self._engine.scheduler is not None
+        return bool(self._engine.schedulers)
 
     @property
     def reason(self) -> str:
         """What is missing, while no pipeline stands."""
         if self.ready:
             return ""
-        if plan := self.active or self.pending:
-            names = ", ".join(sorted(worker.name for worker in plan.awaited))
+        if self.plans.by_epoch:
+            names = ", ".join(sorted({w.name for plan in self.plans for w in plan.awaited}))
             return f"loading the model on {names}" if names else "testing the new pipeline"
-        causes = [cause for _, cause in self._broken.values()] or [self._last_failure]
-        return "; ".join(filter(None, [self._shortfall, *causes]))
+        if self.roster.settling:
+            return "waiting a moment for more workers to join"
+        causes = self.roster.broken_links or [self._last_failure]
+        return "; ".join(filter(None, [*causes, self._shortfall]))
 
     def flush(self) -> None:
-        """Send what the engine has to send. Call it after any event."""
-        if self.active:
-            leaders = [group[0] for group in self.active.layout.groups]
-            for message in self._engine.poll():
-                if isinstance(message, Stop):
-                    self._orders.stop(leaders, message)
-                else:
-                    self._orders.step(leaders[0], message)
-        for worker in list(self.leaving):
-            in_use = self.active and worker in self.active.layout and self.ready
-            if not in_use or not (self._engine.admitting or self._engine.running):
-                self._orders.dismiss(worker)
-                self._remove(worker, f"{worker.name} was drained", crashed=False)
+        """Send what there is to send. Call it after any event."""
+        while worker := next(filter(self._may_go, self.roster.leaving), None):
+            self._dismiss(worker)
+        for message in self._engine.poll():
+            groups = self.plans.by_epoch[message.epoch].layout.groups
+            if isinstance(message, Stop):
+                self._orders.stop([group[0] for group in groups], message)
+            else:
+                self._orders.step(groups[0][0], message)
 
     def tick(self, now: float) -> None:
-        self._now = now
-        mended = [link for link, (until, _) in self._broken.items() if until <= now]
-        for link in mended:
-            self._last_failure = self._broken.pop(link)[1]
-        settled = self._settling and self._settles_at <= now
-        if settled:
-            self._settling.clear()
-        if mended or settled:
+        elapsed_s, self._now = now - self._now, now
+        self._echoes = [echo for echo in self._echoes if echo.until > now]
+        eased = self.roster.tick(
+            now, desperate=not self.plans.by_epoch, on_trial=self._engine.has_suspects
+        )
+        for plan in self.plans:
+            if plan.epoch in self.plans.by_epoch:
+                self._miss(plan, self._deadlines.check(plan, elapsed_s))
+        if eased or self._reconsider_at <= now:
             self._replan()
+        if not self.ready:
+            self._give_up_waiting(elapsed_s)
 
     def joined(self, worker: Worker) -> None:
-        if self.has_served or self.active:
-            worker.holds = None  # its layers have been given away, or are a gap that it will fill
-        self.workers[worker] = None
-        self._note(f"{worker.name} joined")
-        if self._stage_policy.stages == "auto" and len(self.workers) != self._stage_policy.launched:
-            self._settling.add(worker)
-            self._settles_at = self._now + _SETTLE_S
-        else:
-            self._settling.clear()
+        self.roster.add(worker, settle=self._policy.waits_for_more(len(self.roster.workers) + 1))
+        event = f"{worker.name} joined"
+        if term_s := self.roster.quarantine_s(worker):
+            failures = self.roster.failures(worker)
+            event += f", and is only a last resort for {term_s:.0f} s, after {failures} failures"
+        self._note(event)
         self._replan()
 
-    def lost(self, worker: Worker, cause: str) -> None:
-        if worker in self.workers:
-            self._remove(worker, f"lost {worker.name}: {cause}", crashed=True)
+    def heard(self, worker: Worker, pulse: Pulse) -> None:
+        if self._deadlines.hear(worker, pulse):
+            self._progressed_at = self._now
+
+    def on_result(self, result: StepResult) -> None:
+        if not result.number:
+            self.plans.probed(result.epoch)
+            if self.ready:
+                self._replan()  # what was a demand is now a wish, and spares can be released
+        elif plan := self.plans.by_epoch.get(result.epoch):
+            plan.quiet_s = 0.0
+            self._engine.on_result(result)
+
+    def lost(self, worker: Worker, cause: str, *, crashed: bool) -> None:
+        """Only a crash points at the requests in flight. Silence says nothing of them."""
+        if worker not in self.roster.workers:
+            return
+        self.roster.failed(worker)
+        flying = self._lose(worker, cause)
+        for echo in [echo for echo in self._echoes if worker in echo.workers]:
+            self._echoes.remove(echo)
+            flying = flying or echo.flying
+        if crashed:
+            for name in self._engine.blame(flying, worker.name):
+                self.roster.pardon(name)
+        self._replan()
 
     def link_failed(self, epoch: int, source: Worker, target: Worker | None, cause: str) -> None:
         """A hop has failed, or, with no target, a collective among a stage's ranks."""
-        if epoch not in [plan.epoch for plan in (self.active, self.pending) if plan]:
+        if (plan := self.plans.by_epoch.get(epoch)) is None:
             return
-        self._note(cause)
-        self._last_failure = cause
         if target:
-            self._broken[frozenset((source, target))] = (self._now + _RETRY_LINK_S, cause)
-        if self.active and self.active.epoch == epoch:
-            self._abandon(crashed=True)
-        self.pending = None
+            self.roster.break_link(source, target, cause, harmful=plan.committed)
+        elif not plan.serving:  # any of the ranks may be the one that keeps them apart
+            for rank in plan.layout.group_of(source):
+                self.roster.failed(rank)
+        flying = self._fail([plan], cause)
+        until = self._now + self._timeouts.failure_s
+        self._echoes.append(_Echo(flying, plan.layout.workers, until))
         self._replan()
 
     def drain(self, worker: Worker, *, insist: bool) -> None:
-        """Take a worker out. One that insists and has no successor finishes what is running."""
-        if not insist and self.active and worker in self.active.layout:
-            staying = [w for w in self.workers if w is not worker and w not in self.leaving]
-            try:
-                layout = self._choose(staying)
-            except DoesNotFit as error:
-                raise FailedPrecondition(f"without {worker.name}: {error}") from None
-            if not self._holds_requests(layout):
-                raise FailedPrecondition(
-                    f"without {worker.name}, the KV cache is too small for a running request"
-                )
-        self.leaving.add(worker)
-        self._settling.clear()  # whoever has only just joined may be its successor
-        self._replan()
+        """Take a worker out. One that insists and has no successor finishes what was accepted."""
+        self.roster.leaving[worker] = insist or self.roster.leaving.get(worker, False)
+        self.roster.settling.clear()  # whoever has only just joined may be its successor
+        if worker not in self.plans and (self.ready or not insist):
+            self._dismiss(worker)
+        else:
+            self._replan()
 
-    def prepared(self, worker: Worker, epoch: int) -> None:
-        plan = self.pending
-        if not (plan and _answer(plan, worker, epoch)):
-            return
-        self._abandon(crashed=False)
-        self.active, self.pending = plan, None
-        plan.blocks = plan.layout.placement.blocks
-        for other in self.workers:
-            if other.holds and other not in plan.layout:
-                other.holds = None
-                self._orders.release(other)
-        for assignment in plan.layout.assignments():
-            assignment.worker.holds = assignment.role
-            plan.awaited.add(assignment.worker)
-            self._orders.assign(plan, assignment)
-        self._engine.admitting = True
-
-    def assigned(self, worker: Worker, epoch: int, blocks: int) -> None:
-        plan = self.active
-        if plan and plan.epoch == epoch:
-            plan.blocks = min(plan.blocks, blocks)
-            if _answer(plan, worker, epoch):
-                probe = Row(sequence=0, start=0, tokens=array("i", [0]), blocks=array("i", [0]))
-                self._orders.step(plan.layout.groups[0][0], Step(epoch, 0, [probe]))
-
-    def on_result(self, result: StepResult) -> None:
-        plan = self.active
-        if result.number:
-            self._engine.on_result(result)
-        elif plan and plan.epoch == result.epoch:
-            context = min(self._stage_policy.placer.context, plan.blocks * BLOCK_TOKENS)
-            placement = plan.layout.placement
-            pipeline = Pipeline(
-                epoch=plan.epoch,
-                stages=len(placement.layers),
-                blocks=plan.blocks,
-                max_context=context,
-                step_tokens=placement.step_tokens,
-                overhead_tokens=placement.overhead_tokens,
-                slots=placement.slots,
-                long_after=self._stage_policy.placer.spec.long_after,
-            )
-            self._engine.start(pipeline)
+    def _entered(self, plan: Plan) -> None:
+        if plan.phase is Phase.ASSIGNING:
+            self._release_spares()
+        elif plan.serving:
             self.has_served, self._last_failure = True, ""
-            self._note(f"ready: {plan.layout}, with a context of {context} tokens")
+            context = self.plans.context_of(plan)
+            which = "" if self._policy.replicas == 1 else f"replica {plan.replica} is "
+            self._note(f"{which}ready: {plan.layout}, with a context of {context} tokens")
 
-    def _remove(self, worker: Worker, event: str, *, crashed: bool) -> None:
+    def _miss(self, plan: Plan, fault: Hung | DeadLink | None) -> None:
+        match fault:
+            case DeadLink(source, target, cause):
+                self.link_failed(plan.epoch, source, target, cause)
+            case Hung(workers, cause):
+                for worker in workers:
+                    self.roster.failed(worker, grave=True)
+                    self._lose(worker, cause)
+                    self._orders.expel(worker, cause)
+                self._replan()
+
+    def _lose(self, worker: Worker, cause: str) -> list[Job]:
+        self.roster.remove(worker)
+        self._deadlines.forget(worker)
+        plans = [plan for plan in self.plans if worker in plan.layout]
+        return self._fail(plans, f"lost {worker.name}: {cause}")
+
+    def _fail(self, plans: Sequence[Plan], event: str) -> list[Job]:
         self._note(event)
         self._last_failure = event
-        del self.workers[worker]
-        self.leaving.discard(worker)
-        self._settling.discard(worker)
-        self._broken = {link: state for link, state in self._broken.items() if worker not in link}
-        if self.active and worker in self.active.layout:
-            self._abandon(crashed=crashed)
+        if plans:
+            self._failed_at = self._now
+        self.failovers += sum(plan.serving for plan in plans)
+        return [job for plan in plans for job in self.plans.end(plan)]
+
+    def _may_go(self, worker: Worker) -> bool:
+        """A leaving worker is a candidate of last resort until the requests are safe."""
+        idle = worker not in self.plans
+        if idle and self.ready:
+            return True
+        insists = self.roster.leaving[worker]
+        return insists and not self._engine.busy and (idle or self._finishing)
+
+    def _dismiss(self, worker: Worker) -> None:
+        self._last_failure = f"{worker.name} was drained"
+        self._note(self._last_failure)
+        self.roster.remove(worker)
+        self.roster.pardon(worker.name)
+        self._deadlines.forget(worker)
+        self._orders.dismiss(worker)
+        for plan in self.plans:
+            if worker in plan.layout:
+                self.plans.end(plan)
         self._replan()
 
-    def _abandon(self, *, crashed: bool) -> None:
-        if crashed and self.ready:
-            self.failovers += 1
-        self._engine.halt(crashed=crashed)
-        self.active = None
-
     def _replan(self) -> None:
-        """Steer towards the best layout of those who are here."""
-        current = self.active.layout if self.active else None
-        layout = None
+        self._reconsider_at = math.inf
+        healthy = self._choose_or_refuse_drains()
+        tiers = self.roster.last_resorts(in_use=self.plans)
+        self._finishing = bool(self.roster.leaving) and not healthy
+        self._engine.hold(self._finishing)
+
+        preferred = layouts = healthy
+        while not self._hold_requests(layouts) and (workers := next(tiers, None)):
+            layouts = self._choose(workers)
+            preferred = preferred or layouts
+        if not self._hold_requests(layouts):
+            # A change that can wait must not fail a request.
+            layouts = [plan.layout for plan in self.plans if plan.serving] or preferred
+        if preferred and layouts is not preferred:
+            self._reconsider_at = self._now + _RECONSIDER_S
+        contexts = [layout.placement.context for layout in preferred]
+        self._engine.limit_context(min(contexts, default=math.inf))
+        self.plans.steer(layouts)
+
+        if self.ready:
+            self._release_spares()
+            if not self._advised and (advice := self._policy.advice(self.roster.healthy, layouts)):
+                self._advised = True
+                self._note(advice)
+        elif not (layouts or self.roster.settling or self.roster.broken_links):
+            self._note(self._shortfall)
+
+    def _choose_or_refuse_drains(self) -> list[Layout]:
+        """The layouts of the healthy workers. A drain that they cannot make up for is refused."""
+        while True:
+            layouts = self._choose(self.roster.healthy)
+            drained = [worker for worker, insists in self.roster.leaving.items() if not insists]
+            if self._hold_requests(layouts) or not drained:
+                return layouts
+            worker = drained[-1]
+            del self.roster.leaving[worker]
+            lack = "the KV cache is too small for a running request" if layouts else self._shortfall
+            causes = filter(None, [f"without {worker.name}: {lack}", self._last_failure])
+            self._orders.refuse_drain(worker, "; ".join(causes))
+
+    def _choose(self, workers: list[Worker]) -> list[Layout]:
+        current = [plan.layout for plan in sorted(self.plans, key=lambda plan: not plan.wanted)]
         try:
-            layout = self._choose(self._candidates())
+            return self._policy.choose(
+                workers, self.roster.linked, current, strict=not self.has_served
+            )
         except DoesNotFit as error:
             self._shortfall = str(error)
-        if current and layout and not self._holds_requests(layout):
-            layout = None  # a change that can wait must not fail a request
-        if layout is None or (current and layout.same_as(current)):
-            self.pending = None
-        elif not (self.pending and layout.same_as(self.pending.layout)):
-            self.pending = Plan(next(self._epochs), layout)
-            for assignment in layout.assignments():
-                self.pending.awaited.add(assignment.worker)
-                self._orders.prepare(self.pending, assignment)
-        stranded = current and not self.pending and any(w in current for w in self.leaving)
-        self._engine.admitting = not stranded
+            return []
 
-    def _candidates(self) -> list[Worker]:
-        return [w for w in self.workers if w not in self.leaving and w not in self._settling]
+    def _hold_requests(self, layouts: Sequence[Layout]) -> bool:
+        contexts = [layout.placement.context for layout in layouts]
+        return bool(layouts) and max(contexts) >= self._engine.longest_request
 
-    def _holds_requests(self, layout: Layout) -> bool:
-        return layout.placement.blocks * BLOCK_TOKENS >= self._engine.longest_request
+    def _release_spares(self) -> None:
+        for worker in self.roster.workers:
+            if worker.holds and worker not in self.plans and worker not in self.roster.settling:
+                worker.holds = None
+                self._orders.release(worker)
 
-    def _linked(self, one: Worker, other: Worker) -> bool:
-        return not self._broken or frozenset((one, other)) not in self._broken
-
-    def _choose(self, workers: list[Worker]) -> Layout:
-        return self._stage_policy.choose(workers, self._linked, strict=not self.has_served)
-
-
-def _answer(plan: Plan, worker: Worker, epoch: int) -> bool:
-    """Count a worker's answer, and return whether it was the last one awaited."""
-    if plan.epoch != epoch or worker not in plan.awaited:
-        return False
-    plan.awaited.remove(worker)
-    return not plan.awaited
+    def _give_up_waiting(self, elapsed_s: float) -> None:
+        """Past the timeout, a request waits only for an attempt that progresses, until it fails."""
+        timeout_s = self._timeouts.recovery_s
+        progressing = self.plans.by_epoch and self._now - self._progressed_at < timeout_s
+        for state in list(self._engine.requests):
+            state.stalled_s += elapsed_s
+            expired_at = self._now - (state.stalled_s - timeout_s)
+            if expired_at <= self._now and not (progressing and self._failed_at < expired_at):
+                message = f"no pipeline for {timeout_s:g} s: {self.reason}"
+                self._engine.fail(state, Unavailable(message))

@@ -18,7 +18,7 @@ _TYPICAL_TOKENS, _TYPICAL_SAMPLES = 32, 4
 class Costs:
     """All of an expert counts for memory. For time, it counts as often as it is chosen."""
 
-    def __init__(self, spec: ModelSpec, ranks: int) -> None:
+    def __init__(self, spec: ModelSpec, ranks: int, context: int) -> None:
         def size(weights: Iterable[Weight]) -> int:
             return sum(weight.bytes_on(ranks) for weight in weights)
 
@@ -34,6 +34,16 @@ class Costs:
         mixers = [layer.mixer for layer in spec.layers]
         self.layer_bytes = _runs(map(size, layers))
         self.flops = _runs(map(flops, layers))  # of one token
+        # What each position that a token attends to adds to that, by the reach of the layers.
+        self.position_flops = {
+            reach: _runs(
+                (mixer.context_flops(1) - mixer.context_flops(0)) / ranks
+                if mixer.reach(context) == reach
+                else 0
+                for mixer in mixers
+            )
+            for reach in {mixer.reach(context) for mixer in mixers}
+        }
         self.block_bytes = _runs(mixer.block_bytes(spec.dtype, ranks) for mixer in mixers)
         self.state_bytes = _runs(mixer.state_bytes(ranks) for mixer in mixers)
 

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ftcluster.steps import Step, StepResult, Stop
+from ftcoord.engine import routing
 from ftcoord.engine.beams import BeamJob
-from ftcoord.engine.jobs import Job, Listener, RequestState, SampleJob
+from ftcoord.engine.job_queue import JobQueue
+from ftcoord.engine.jobs import Call, Job, Listener, RequestState, SampleJob
+from ftcoord.engine.pipeline import Pipeline
 from ftcoord.engine.request import Request
-from ftcoord.engine.scheduler import Flight, Pipeline, Scheduler
+from ftcoord.engine.scheduler import Flight, Scheduler, Source
+from ftcoord.engine.suspects import GUILTY_AFTER, Suspects
 from ftcoord.errors import Internal, InvalidArgument, RequestError, ResourceExhausted
-
-# One failure is the worker's fault. A job that meets two in a row is a suspect, and replays
-# alone until it gets further. It is guilty after this many failures with nobody else to blame.
-_SUSPECT_AFTER, _GUILTY_AFTER = 2, 3
 
 
 @dataclass(frozen=True)
 class Policy:
-    max_running: int
-    max_queued: int
+    max_running: int  # sequences in each replica
+    max_queued: int  # calls
     prefix_cache: bool
     speculation: bool
 
@@ -29,41 +30,56 @@ class Policy:
 class Engine:
     def __init__(self, policy: Policy, max_context: int) -> None:
         self._policy = policy
-        self.max_context = max_context  # of the last pipeline, until the next one starts
+        self.max_context = max_context  # for new requests. It stands while no pipeline does.
         self._slots = 0  # likewise
-        self.scheduler: Scheduler | None = None  # None while no pipeline stands
-        self.admitting = True
+        self._ceiling: float = math.inf
+        self.schedulers: dict[int, Scheduler] = {}  # by epoch: one for each replica that serves
         self.requests: dict[RequestState, None] = {}
-        self._waiting: OrderedDict[Job, None] = OrderedDict()
-        self._suspects: list[Job] = []  # the oldest last
+        self._queue = JobQueue()
+        self._suspects = Suspects(self._queue)
+        self._holding = False
+        self._held: dict[Job, None] = {}
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        return len(self._queue) + len(self._suspects) + len(self._held)
 
     @property
     def running(self) -> int:
-        return self.scheduler.running_sequences if self.scheduler else 0
+        return sum(scheduler.running_sequences for scheduler in self.schedulers.values())
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished, apart from those that are held."""
+        return len(self.requests) > len(self._held)
+
+    @property
+    def has_suspects(self) -> bool:
+        return self._suspects.on_trial(self.schedulers.values())
 
     @property
     def longest_request(self) -> int:
         """The context below which a request that has been accepted would fail."""
         return max(map(_context_needed, self.requests), default=0)
 
-    def submit(self, request: Request, listener: Listener) -> RequestState:
-        policy = self._policy
-        must_queue = self._waiting or self.running + request.beam_width > policy.max_running
-        if must_queue and len(self._waiting) >= policy.max_queued:
+    def submit(
+        self, request: Request, listener: Listener, call: Call | None = None
+    ) -> RequestState:
+        state = RequestState(request, listener, call or Call())
+        if not state.call.requests and self._is_full(request.beam_width):
             raise ResourceExhausted(
-                f"the queue is full (max_queued is {policy.max_queued}); try again later"
+                f"the queue is full (max_queued is {self._policy.max_queued}); try again later"
             )
-        state = RequestState(request, listener, limit=0)
-        if error := self._fit(state):
+        if error := self._fit(state, self.max_context):
             raise InvalidArgument(error)
         self.requests[state] = None
+        state.call.requests += 1
         first = BeamJob(state) if request.beam_width > 1 else self._sample_job(state, 0)
         state.jobs.append(first)
-        self._waiting[first] = None
+        if self._holding:
+            self._held[first] = None
+        else:
+            self._queue.add(first)
         return state
 
     def cancel(self, state: RequestState) -> None:
@@ -75,56 +91,86 @@ class Engine:
         self.cancel(state)
         state.listener(error)
 
+    def hold(self, holding: bool) -> None:
+        """While the last pipeline finishes what was accepted, new requests wait for the next."""
+        self._holding = holding
+        if not holding:
+            for job in self._held:
+                self._queue.add(job)
+            self._held.clear()
+
+    def limit_context(self, ceiling: float) -> None:
+        """Accept only requests that the pipelines to come will hold."""
+        if ceiling != self._ceiling:
+            self._ceiling = ceiling
+            self._refit()
+
     def start(self, pipeline: Pipeline) -> None:
         """Begin an epoch, with an empty KV cache."""
         policy = self._policy
-        self.scheduler = Scheduler(pipeline, self._waiting, policy.max_running, policy.prefix_cache)
-        self.max_context, self._slots = pipeline.max_context, pipeline.slots
-        for state in list(self.requests):
-            if error := self._fit(state):
-                self.fail(state, ResourceExhausted(f"the cluster has shrunk: {error}"))
+        self.schedulers[pipeline.epoch] = Scheduler(
+            pipeline, self._queue, policy.max_running, policy.prefix_cache
+        )
+        self._refit()
 
-    def halt(self, *, crashed: bool) -> None:
-        """End the epoch. Whatever was running will be admitted again in the next."""
-        scheduler, self.scheduler = self.scheduler, None
-        if scheduler is None:
-            return
-        flying = {job for flights in scheduler.in_flight.values() for job, _, _ in flights}
-        for job in reversed(list(scheduler.running)):
+    def halt(self, epoch: int) -> list[Job]:
+        """End an epoch, and return the jobs in flight. All that ran will be admitted again."""
+        scheduler = self.schedulers.pop(epoch)
+        flying = {job: None for flights in scheduler.in_flight.values() for job, _, _ in flights}
+        running = list(scheduler.running)
+        for job in reversed(running):
             scheduler.preempt(job)
-        for job in [job for job in self._waiting if crashed and job in flying]:
-            job.crashes += 1
-            if len(flying) == 1:
-                job.crashes_alone += 1
-            if job.crashes_alone == _GUILTY_AFTER:
-                message = f"this request crashed a stage {_GUILTY_AFTER} times, running alone"
-                self.fail(job.state, Internal(message))
-        self._suspects = list(filter(self._is_suspect, reversed(self._waiting)))
+        self._suspects.set_aside(running, self.schedulers.values())
+        self._refit()
+        return list(flying)
+
+    def blame(self, flying: Collection[Job], victim: str) -> tuple[str, ...]:
+        """A worker crashed under these jobs. If that convicts one, return all of its victims."""
+        unfinished = [job for job in flying if job in job.state.jobs]
+        for job in unfinished:
+            job.state.victims = (*job.state.victims[-GUILTY_AFTER - 1 :], victim)
+        replicas = self.schedulers.values()
+        if guilty := self._suspects.accuse(unfinished, replicas, alone=len(flying) == 1):
+            message = f"this request crashed a stage {GUILTY_AFTER} times, running alone"
+            self.fail(guilty.state, Internal(message))
+            return guilty.state.victims
+        return ()
 
     def poll(self) -> Iterator[Stop | Step]:
         """What to send now: each Stop goes to every stage, and each Step to the first."""
-        if (scheduler := self.scheduler) is None:
-            return
-        kv = scheduler.kv
-        while True:
-            step = scheduler.schedule(self._admissions(scheduler))
-            if kv.stops:
-                yield Stop(scheduler.pipeline.epoch, kv.stops)
-                kv.stops = {}
-            if step:
-                yield step
-            elif job := scheduler.outgrown():
-                message = "the beams outgrew the KV cache: lower beam_width or max_new_tokens"
-                self.fail(job.state, ResourceExhausted(message))
-            else:
-                return
+        moved = True
+        while moved:
+            moved = False
+            for scheduler, source in self._sources():
+                step, kv = scheduler.schedule(source), scheduler.kv
+                if kv.stops:
+                    yield Stop(scheduler.pipeline.epoch, kv.stops)
+                    kv.stops = {}
+                if step:
+                    yield step
+                    moved = True
+                elif job := scheduler.outgrown():
+                    message = "the beams outgrew the KV cache: lower beam_width or max_new_tokens"
+                    self.fail(job.state, ResourceExhausted(message))
+                    moved = True
 
     def on_result(self, result: StepResult) -> None:
-        scheduler = self.scheduler
-        if scheduler is None or result.epoch != scheduler.pipeline.epoch:
-            return
-        for flight in scheduler.in_flight.pop(result.number):
-            self._land(scheduler, flight, result)
+        if scheduler := self.schedulers.get(result.epoch):
+            for flight in scheduler.in_flight.pop(result.number):
+                self._land(scheduler, flight, result)
+
+    def _sources(self) -> list[tuple[Scheduler, Source | None]]:
+        """Each replica, and where its new jobs come from."""
+        replicas, queue = self.schedulers.values(), self._queue
+        sources = self._suspects.isolate(replicas)
+        if not queue:
+            return [(replica, sources.get(replica)) for replica in replicas]
+        admitting = [replica for replica in replicas if replica not in sources]
+        routing.share_out(queue, admitting)
+        for replica in admitting:
+            source = partial(routing.next_job, queue, admitting, replica)
+            sources[replica] = source if queue else None
+        return list(sources.items())
 
     def _land(self, scheduler: Scheduler, flight: Flight, result: StepResult) -> None:
         job, sequence, rows = flight
@@ -149,51 +195,61 @@ class Engine:
             # The other outputs start now, when the prefix cache holds their prompt.
             for index in reversed(range(1, state.request.n)):
                 state.jobs.append(sibling := self._sample_job(state, index))
-                scheduler.preempt(sibling)
+                self._queue.put_back(sibling)
         job.accept(rows, sampled, scheduler.kv)
         if job.finished:
             self._remove(job)
         else:
             scheduler.resume(job)
 
-    def _admissions(self, scheduler: Scheduler) -> int:
-        """How many jobs may be admitted. A suspect clears the pipeline and then has it alone."""
-        oldest = next(iter(scheduler.running), None)
-        if not self.admitting or (oldest and oldest.crashes >= _SUSPECT_AFTER):
-            return 0
-        while self._suspects and not self._is_suspect(self._suspects[-1]):
-            self._suspects.pop()
-        if not self._suspects:
-            return self._policy.max_running
-        for job in reversed(list(scheduler.running)):
-            scheduler.preempt(job)
-        self._waiting.move_to_end(self._suspects[-1], last=False)
-        return 0 if scheduler.in_flight else 1
+    def _is_full(self, width: int) -> bool:
+        waiting = self._queue.calls + len(self._held)
+        if waiting < self._policy.max_queued:
+            return False
+        replicas = self.schedulers.values()
+        return bool(waiting or (replicas and not any(each.has_room(width) for each in replicas)))
 
-    def _is_suspect(self, job: Job) -> bool:
-        return job.crashes >= _SUSPECT_AFTER and job in self._waiting
+    def _refit(self) -> None:
+        """New requests must fit every replica. Those that were accepted must still fit one."""
+        pipelines = [scheduler.pipeline for scheduler in self.schedulers.values()]
+        contexts = [pipeline.max_context for pipeline in pipelines]
+        if (smallest := min([self._ceiling, *contexts])) < math.inf:
+            self.max_context = int(smallest)
+        if not pipelines:
+            return
+        self._slots = max(pipeline.slots for pipeline in pipelines)
+        for state in list(self.requests):
+            context = self.max_context
+            if _context_needed(state) > context:
+                context = min(state.longest, max(contexts))
+            if error := self._fit(state, context):
+                self.fail(state, ResourceExhausted(f"the cluster has shrunk: {error}"))
 
-    def _fit(self, state: RequestState) -> str | None:
+    def _fit(self, state: RequestState, context: int) -> str | None:
         """Set a request's limit from the context, or say why it does not fit."""
         prompt, wanted = len(state.request.prompt), state.request.max_new_tokens
-        state.limit = self.max_context - prompt if wanted is None else wanted
+        state.limit = context - prompt if wanted is None else wanted
         if (width := state.request.beam_width) > self._slots > 0:
             return f"beam_width ({width}) exceeds the {self._slots} states that the workers hold"
-        if _context_needed(state) <= self.max_context:
+        if _context_needed(state) <= context:
             return None
         asked = "its output" if wanted is None else f"max_new_tokens ({wanted})"
-        return f"prompt ({prompt} tokens) plus {asked} exceeds max_context ({self.max_context})"
+        return f"prompt ({prompt} tokens) plus {asked} exceeds max_context ({context})"
 
     def _sample_job(self, state: RequestState, index: int) -> Job:
         return SampleJob(state, index, self._policy.speculation)
 
     def _remove(self, job: Job) -> None:
-        if self.scheduler:
-            self.scheduler.retire(job)
-        self._waiting.pop(job, None)
-        job.state.jobs.remove(job)
-        if not job.state.jobs:
-            del self.requests[job.state]
+        for scheduler in self.schedulers.values():
+            scheduler.retire(job)
+        self._queue.discard(job)
+        self._suspects.discard(job)
+        self._held.pop(job, None)
+        state = job.state
+        state.jobs.remove(job)
+        if not state.jobs:
+            del self.requests[state]
+            state.call.requests -= 1
 
 
 def _context_needed(state: RequestState) -> int:

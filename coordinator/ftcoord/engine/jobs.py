@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,23 +19,41 @@ Listener = Callable[[Update | RequestError], None]
 
 
 @dataclass(eq=False)
+class Call:
+    """The requests that a client sent as one. Calls take turns, however many outputs each has."""
+
+    requests: int = 0  # that are unfinished
+    running: int = 0  # jobs
+    waiting: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+
+
+@dataclass(eq=False)
 class RequestState:
     """A request inside the engine."""
 
     request: Request
     listener: Listener
-    limit: int  # new tokens
+    call: Call
+    limit: int = 0  # new tokens
     jobs: list[Job] = field(default_factory=list)  # those that are unfinished
     started: bool = False  # its first update has gone out
     cached_tokens: int | None = None  # set by its first admission
     prompt_logprobs: list[SampledToken] = field(default_factory=list)
+    stalled_s: float = 0.0  # the time with no pipeline, since its last update
+    victims: tuple[str, ...] = ()  # the workers that crashed while it was in flight
 
     @property
     def unscored(self) -> bool:
         request = self.request
         return request.prompt_logprobs and len(self.prompt_logprobs) < len(request.prompt) - 1
 
+    @property
+    def longest(self) -> int:
+        """The context that a pipeline must have to run it."""
+        return len(self.request.prompt) + self.limit
+
     def deliver(self, update: Update) -> None:
+        self.stalled_s = 0.0
         if not self.started:
             self.started = True
             update.cached_tokens = self.cached_tokens or 0
@@ -50,7 +69,7 @@ class Job(ABC):
         self.lookup: PromptLookup | None = None
         self.finished = False
         self.long = False  # it has outgrown Pipeline.long_after
-        # Failures that struck while it was in flight, since it last got further.
+        # Crashes that happened while it was in flight, since it last got further.
         self.crashes = self.crashes_alone = 0
         self.known = Tokens(array("i", state.request.prompt))  # what an admission starts from
 

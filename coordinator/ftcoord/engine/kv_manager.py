@@ -55,15 +55,18 @@ class KvManager:
         self.stops: dict[int, int] = {}  # owed to the stages: see Stop.last_steps
         self._ids = itertools.count(1)
 
-    def admit(self, tokens: Tokens, cacheable: bool, reusable: int, long: bool) -> Sequence | None:
-        """Give all the tokens blocks, or None. The cache may supply `reusable` positions."""
+    def lookup(self, tokens: Tokens, reusable: int, long: bool) -> array[int] | None:
+        """The cached blocks among the first `reusable` positions, or None if the rest lack room."""
         hits = array("i")
-        for index in range(reusable // BLOCK_TOKENS if cacheable else 0):
+        for index in range(reusable // BLOCK_TOKENS):
             if (block := self.pool.find(_key(tokens, index, long))) is None:
                 break
             hits.append(block)
-        if blocks_for(len(tokens.ids)) - sum(map(self.pool.is_used, hits)) > self.pool.available:
-            return None
+        needed = blocks_for(len(tokens.ids)) - sum(map(self.pool.is_used, hits))
+        return hits if needed <= self.pool.available else None
+
+    def admit(self, tokens: Tokens, hits: array[int], cacheable: bool, long: bool) -> Sequence:
+        """Give all the tokens blocks, starting with those that `lookup` has just found."""
         for block in hits:
             self.pool.share(block)
         known = len(hits) * BLOCK_TOKENS

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, pairwise, starmap
 from typing import NamedTuple
 
 from ftcluster.shards import Role
 from ftcoord.engine.placement import Capacity, DoesNotFit, Placement, Placer
+
+# No passing load makes a measured speed this many times too low.
+_MOST_NOISE = 5
 
 
 @dataclass(eq=False)
@@ -25,6 +30,7 @@ class Worker:
 
 Group = tuple[Worker, ...]  # a stage's ranks
 Linked = Callable[[Worker, Worker], bool]
+Capacities = Mapping[Worker, Capacity]
 
 
 class Assignment(NamedTuple):
@@ -38,6 +44,16 @@ class Layout:
     groups: tuple[Group, ...]
     placement: Placement
 
+    @cached_property
+    def workers(self) -> frozenset[Worker]:
+        return frozenset(chain(*self.groups))
+
+    def group_of(self, worker: Worker) -> Group:
+        return next(group for group in self.groups if worker in group)
+
+    def overlaps(self, other: Layout) -> bool:
+        return not self.workers.isdisjoint(other.workers)
+
     def assignments(self) -> Iterator[Assignment]:
         for stage, group in enumerate(self.groups):
             for rank, worker in enumerate(group):
@@ -46,10 +62,10 @@ class Layout:
                 )
 
     def same_as(self, other: Layout) -> bool:
-        return (self.groups, self.placement.layers) == (other.groups, other.placement.layers)
+        return (self.groups, self.placement) == (other.groups, other.placement)
 
     def __contains__(self, worker: Worker) -> bool:
-        return any(worker in group for group in self.groups)
+        return worker in self.workers
 
     def __str__(self) -> str:
         return " > ".join(
@@ -59,10 +75,14 @@ class Layout:
 
 
 def choose(
-    placer: Placer, workers: Sequence[Worker], linked: Linked, fewest: int, most: int
+    placer: Placer,
+    workers: Sequence[Worker],
+    capacities: Capacities,
+    linked: Linked,
+    fewest: int,
+    most: int,
 ) -> Layout:
     """Lay out between `fewest` and `most` stages, disturbing what is loaded as little as can be."""
-    capacities = capacities_of(workers)
     by_memory = sorted(workers, key=lambda worker: -capacities[worker].memory_bytes)
     kept, fresh = _groups(by_memory, placer.ranks, linked)
     preferred, held = _fill_gaps(kept, fresh, most, placer.layers)
@@ -73,24 +93,31 @@ def choose(
     attempts = [(preferred, most), *((roomiest, count) for count in range(most, fewest - 1, -1))]
     refusal: DoesNotFit | None = None
     for groups, count in attempts:
-        chain = _chain(groups, count, linked)
-        if len(chain) < fewest:
+        order = _chain(groups, count, linked)
+        if len(order) < fewest:
             continue
-        stages = [_weakest(group, capacities) for group in chain]
-        unchanged = len(chain) == len(held) and chain == preferred[: len(held)]
+        stages = [_weakest(group, capacities) for group in order]
+        if refusal and sum(stage.memory_bytes for stage in stages) < placer.least_bytes:
+            break
+        unchanged = len(order) == len(held) and order == preferred[: len(held)]
         try:
-            return Layout(tuple(chain), placer.place(stages, held if unchanged else ()))
+            return Layout(tuple(order), placer.place(stages, held if unchanged else ()))
         except DoesNotFit as error:
             refusal = refusal or error
     raise refusal or DoesNotFit("the workers cannot all reach each other")
 
 
 def as_written(
-    placer: Placer, workers: Sequence[Worker], groups: Sequence[Group], counts: Sequence[int]
+    placer: Placer, capacities: Capacities, groups: Sequence[Group], counts: Sequence[int]
 ) -> Layout:
-    capacities = capacities_of(workers)
     stages = [_weakest(group, capacities) for group in groups]
     return Layout(tuple(groups), placer.place_as(stages, counts))
+
+
+def connected(groups: Sequence[Group], linked: Linked) -> bool:
+    links = [*pairwise(group[0] for group in groups)]
+    links += [(group[0], other) for group in groups for other in group[1:]]
+    return all(starmap(linked, links))
 
 
 def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
@@ -106,12 +133,14 @@ def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
         if device := worker.shared_memory:
             memory = best[device].memory_bytes // sharing[device]
         speeds = best[worker.hardware] if worker.hardware else worker.capacity
+        if speeds.flops_per_s > _MOST_NOISE * worker.capacity.flops_per_s:
+            speeds = worker.capacity  # it is throttled, or shares its cores
         return speeds._replace(memory_bytes=memory)
 
     return {worker: corrected(worker) for worker in workers}
 
 
-def _weakest(group: Group, capacities: dict[Worker, Capacity]) -> Capacity:
+def _weakest(group: Group, capacities: Capacities) -> Capacity:
     ranks = [capacities[worker] for worker in group]
     return Capacity(
         memory_bytes=min(rank.memory_bytes for rank in ranks),
@@ -185,17 +214,17 @@ def _fill_gaps(
 
 def _chain(groups: Sequence[Group], count: int, linked: Linked) -> list[Group]:
     """Up to `count` of the groups, as near their order as the broken links allow."""
-    chain: list[Group] = []
+    order: list[Group] = []
     rest = list(groups)
-    while len(chain) < count:
+    while len(order) < count:
         places = (
             (group, at)
             for group in rest
-            for at in range(len(chain), -1, -1)
-            if all(linked(group[0], other[0]) for other in chain[max(0, at - 1) : at + 1])
+            for at in range(len(order), -1, -1)
+            if all(linked(group[0], other[0]) for other in order[max(0, at - 1) : at + 1])
         )
         if (place := next(places, None)) is None:
             break
-        chain.insert(place[1], place[0])
+        order.insert(place[1], place[0])
         rest.remove(place[0])
-    return chain
+    return order

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ftcluster.shards import Role, check_ranks
 from ftcluster.sizes import format_bytes
 from ftcluster.spec import BLOCK_TOKENS, ModelSpec, blocks_for
 from ftcoord.engine.costs import Costs, Table, of
+from ftcoord.engine.pipeline import Attention
 
 # A full step should take about this long on the slowest stage, or streams would stutter.
 _STEP_S, _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 0.3, 32, 4096
@@ -43,9 +45,18 @@ class DoesNotFit(Exception):
 class Placement:
     layers: tuple[range, ...]
     blocks: int
+    context: int
     slots: int  # for recurrent states, or 0 if the model has none
     step_tokens: int
     overhead_tokens: float  # how many more tokens take as long as a step of none
+    attention: Attention
+    step_s: float  # of a typical step on the slowest stage, which sets the throughput
+    token_s: float  # of one token of a lone stream with a short context
+
+    @property
+    def slowness(self) -> float:
+        """What a longer pipeline must lower: it may cost a lone stream only what a batch gains."""
+        return self.step_s * self.token_s
 
 
 class Placer:
@@ -69,8 +80,11 @@ class Placer:
         if kv_cache_tokens:
             self._most_blocks = min(self._most_blocks, blocks_for(kv_cache_tokens))
         self._most_slots = max_running if spec.is_recurrent else 0
-        self._costs = Costs(spec, ranks)
+        self._costs = Costs(spec, ranks, self.context)
         self.cuts = spec.cuts
+        self._uncut = np.setdiff1d(range(self.layers), self.cuts)
+        self.largest_weight = max(weight.bytes_on(ranks) for weight in spec.weights().values())
+        self.least_bytes = self.weight_bytes(Role(range(self.layers)))
 
     def place(self, stages: Sequence[Capacity], held: Sequence[int] = ()) -> Placement:
         """Minimise the slowest stage's time, with as much of the context as memory allows.
@@ -104,18 +118,41 @@ class Placer:
                 f"{format_bytes(int(lacking))} more than the {offered} that the stages offer"
             )
         blocks, slots = self._divide(stages, runs)
-        token_s = reading_s = 0.0
+        flops_s = reading_s = 0.0  # of one token, and of a step's weights
         for stage, run in zip(stages, runs, strict=True):
-            token_s = max(token_s, of(costs.flops, run) / stage.flops_per_s)
+            flops_s = max(flops_s, of(costs.flops, run) / stage.flops_per_s)
             reading_s = max(reading_s, of(costs.layer_bytes, run) / stage.bytes_per_s)
-        step_tokens = int(_STEP_S / token_s) // BLOCK_TOKENS * BLOCK_TOKENS
+        step_tokens = int(_STEP_S / flops_s) // BLOCK_TOKENS * BLOCK_TOKENS
+        step_tokens = min(max(step_tokens, _FEWEST_STEP_TOKENS), _MOST_STEP_TOKENS)
         return Placement(
             layers=tuple(runs),
             blocks=blocks,
+            context=min(self.context, blocks * BLOCK_TOKENS),
             slots=slots,
-            step_tokens=min(max(step_tokens, _FEWEST_STEP_TOKENS), _MOST_STEP_TOKENS),
-            overhead_tokens=(reading_s + _HANDLING_S) / token_s,
+            step_tokens=step_tokens,
+            overhead_tokens=(reading_s + _HANDLING_S) / flops_s,
+            attention=self._attention(stages, runs, max(flops_s, _STEP_S / step_tokens)),
+            step_s=max(map(self._step_s, stages, runs)),
+            token_s=sum(map(self._token_s, stages, runs)),
         )
+
+    def useful_stages(self, stages: Sequence[Capacity]) -> int:
+        """How many of these, fastest first, make the least slow pipeline if memory is no limit."""
+        whole = range(self.layers)
+        steps = [self._step_s(stage, whole) - _HANDLING_S for stage in stages]
+        tokens = [self._token_s(stage, whole) - _HANDLING_S for stage in stages]
+
+        def slowness(count: int) -> float:
+            """Each takes a share by its speed, and at least a layer."""
+            balanced_s = 1 / sum(1 / step_s for step_s in steps[:count])
+            shares = [max(balanced_s / step_s, 1 / self.layers) for step_s in steps[:count]]
+            step_s = max(map(operator.mul, shares, steps)) + _HANDLING_S
+            return float(step_s * (sum(map(operator.mul, shares, tokens)) + count * _HANDLING_S))
+
+        return min(range(1, len(stages) + 1), key=slowness)
+
+    def speed(self, stage: Capacity) -> float:
+        return 1 / (self._step_s(stage, range(self.layers)) - _HANDLING_S)
 
     def weight_bytes(self, role: Role) -> int:
         table = self._costs.layer_bytes if role.rank else self._costs.weight_bytes
@@ -132,18 +169,28 @@ class Placer:
             of(costs.state_bytes, layers)
         )
 
-    def token_s(self, stages: Sequence[Capacity], runs: Sequence[range]) -> float:
-        """The time of one token of a lone stream with a short context, if memory sets the pace."""
-        return sum(
-            self.step_bytes(Role(run)) / stage.bytes_per_s + _HANDLING_S
-            for stage, run in zip(stages, runs, strict=True)
-        )
-
     def longest_layer_s(self, tokens: int, flops_per_s: float) -> float:
         """About how long one layer takes on `tokens` tokens at the far end of the context."""
         products = float(self._costs.flops.diagonal(1).max())
         mixing = max(layer.mixer.context_flops(self.context) for layer in self.spec.layers)
         return tokens * (products + mixing / self.ranks) / flops_per_s
+
+    def _step_s(self, stage: Capacity, run: range) -> float:
+        return of(self._costs.step_s(stage.bytes_per_s, stage.flops_per_s), run) + _HANDLING_S
+
+    def _token_s(self, stage: Capacity, run: range) -> float:
+        """Memory sets the pace of a lone stream."""
+        return self.step_bytes(Role(run)) / stage.bytes_per_s + _HANDLING_S
+
+    def _attention(
+        self, stages: Sequence[Capacity], runs: Sequence[range], unit_s: float
+    ) -> Attention:
+        def seconds(flops: Table) -> float:
+            pairs = zip(stages, runs, strict=True)
+            return max(of(flops, run) / stage.flops_per_s for stage, run in pairs)
+
+        tables = self._costs.position_flops.items()
+        return tuple((reach, seconds(flops) / unit_s) for reach, flops in tables)
 
     def _divide(self, stages: Sequence[Capacity], runs: Sequence[range]) -> tuple[int, int]:
         """The blocks and the slots. Those get up to half of what one whole context leaves free."""
@@ -168,7 +215,7 @@ class Placer:
         """
         costs = self._costs
         needed = costs.weight_bytes + blocks * costs.block_bytes + costs.state_bytes
-        needed[:, np.setdiff1d(range(self.layers), self.cuts)] = np.inf
+        needed[:, self._uncut] = np.inf
         return [np.maximum(needed - stage.memory_bytes, 0) for stage in stages]
 
 

@@ -4,42 +4,28 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcluster.steps import Row, Step
+from ftcoord.engine.job_queue import JobQueue
 from ftcoord.engine.jobs import Job
 from ftcoord.engine.kv_manager import KvManager, Sequence
+from ftcoord.engine.pipeline import FREE_ROWS, Pipeline, lone_budget
 
-# A step costs little more than one pass over the weights while it has no more rows than this.
-_FREE_ROWS = 16
-# With no stream to hold up, a step takes so many times the tokens, up to where more gain nothing.
-_LONE_FACTOR, _ENOUGH_TOKENS = 4, 512
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """What the engine needs to know of a plan."""
-
-    epoch: int
-    stages: int
-    blocks: int
-    max_context: int
-    step_tokens: int
-    overhead_tokens: float
-    slots: int = 0  # for recurrent states, or 0 if the model has none
-    long_after: int = 0  # a sequence that outgrows this is computed again, as a long one
+# A prompt with this many steps to go shares them with prompts this many times shorter.
+_OVERTAKEN_AT = 4
 
 
-def lone_budget(step_tokens: int) -> int:
-    return max(step_tokens, min(_LONE_FACTOR * step_tokens, _ENOUGH_TOKENS))
+class Admission(NamedTuple):
+    job: Job
+    hits: array[int]  # the cached blocks that it starts from
+    tokens: int  # that are left to compute
 
 
-def largest_step(step_tokens: int, max_running: int, longest_span: int) -> int:
-    """The most tokens that a step can hold, since decodes and spans may overrun the budget."""
-    return max(lone_budget(step_tokens), max_running + BLOCK_TOKENS) + _FREE_ROWS + longest_span
-
+# Gives the next job to admit, if it has at most so many tokens to compute.
+Source = Callable[[float], Admission | None]
 
 # One job's part in a step that is on its way, with the job's first sequence. That is no longer
 # among job.sequences if the job has been retired since. A plain tuple, as a step makes hundreds.
@@ -51,18 +37,15 @@ class Scheduler:
     sampled token, then is in `_ready` with one token to send, and so on."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        waiting: OrderedDict[Job, None],
-        max_running: int,
-        prefix_cache: bool,
+        self, pipeline: Pipeline, queue: JobQueue, max_running: int, prefix_cache: bool
     ) -> None:
         self.pipeline = pipeline
         self.kv = KvManager(pipeline.blocks, pipeline.slots)
         self.running: dict[Job, None] = {}  # oldest first
         self.running_sequences = 0
         self.in_flight: dict[int, list[Flight]] = {}
-        self._waiting = waiting
+        self.admitted = 0
+        self._queue = queue
         self._max_running = min(max_running, pipeline.slots or max_running)
         self._prefix_cache = prefix_cache
         self._prefills: dict[Job, int] = {}  # with the tokens that each had to compute
@@ -74,12 +57,35 @@ class Scheduler:
     def _decoding_sequences(self) -> int:
         return self.running_sequences - self._prefilling_sequences
 
-    def schedule(self, admissions: int) -> Step | None:
-        """The next step, if there is work and room for it. It admits at most `admissions` jobs."""
+    @property
+    def load(self) -> float:
+        """Its sequences, and the steps that its prompts still take."""
+        backlog = sum(map(_unsent, self._prefills))
+        return self.running_sequences + backlog / self.pipeline.step_tokens
+
+    def has_room(self, width: int) -> bool:
+        return self.running_sequences + width <= self._max_running
+
+    def offer(self, job: Job) -> Admission | None:
+        """How a waiting job would start here now, if it can."""
+        if not self.has_room(job.width) or job.state.longest > self.pipeline.max_context:
+            return None
+        length = len(job.known.ids)
+        if length > self._longest(job):
+            job.long = True
+        reusable = job.first_sampled if self._is_cacheable(job) else 0
+        if (hits := self.kv.lookup(job.known, reusable, job.long)) is None:
+            return None
+        return Admission(job, hits, length - len(hits) * BLOCK_TOKENS)
+
+    def schedule(self, source: Source | None) -> Step | None:
+        """The next step, if there is work and room for it. New jobs come from `source`."""
+        if not (self._ready or self._prefills or source):
+            return None
         # One more step of prefill is queued, to cover the gaps between steps. A lone stage does
         # without it while streams decode, as they would get into only every other step.
         depth = self.pipeline.stages
-        has_prefill = self._prefills or (admissions and self._waiting)
+        has_prefill = self._prefills or source
         if has_prefill and (depth > 1 or not self._decoding_sequences):
             depth += 1
         if len(self.in_flight) >= depth:
@@ -87,7 +93,7 @@ class Scheduler:
         step = Step(self.pipeline.epoch, self._number, [])
         flights: list[Flight] = []
         starved = self._add_decodes(step, flights)
-        self._add_prefills(step, flights, 0 if starved else admissions)
+        self._add_prefills(step, flights, None if starved else source)
         if not flights:
             return None
         self.in_flight[step.number] = flights
@@ -105,6 +111,7 @@ class Scheduler:
     def retire(self, job: Job) -> None:
         if job in self.running:
             del self.running[job]
+            self._queue.stopped(job)
             self.running_sequences -= job.width
             self._ready.pop(job, None)
             self._finish_prefill(job)
@@ -114,8 +121,7 @@ class Scheduler:
 
     def preempt(self, job: Job) -> None:
         self.retire(job)
-        self._waiting[job] = None
-        self._waiting.move_to_end(job, last=False)
+        self._queue.put_back(job)
 
     def outgrown(self) -> Job | None:
         """The job that has the whole cache and still cannot go on. Only beams get that far."""
@@ -124,7 +130,7 @@ class Scheduler:
     def _add_decodes(self, step: Step, flights: list[Flight]) -> bool:
         """Add an even share of the ready jobs. Return whether one of them lacks blocks."""
         share = math.ceil(self._decoding_sequences / self.pipeline.stages)
-        room = _FREE_ROWS // share - 1 if share and not self._prefills else 0
+        room = FREE_ROWS // share - 1 if share and not self._prefills else 0
         starved = False
         for job in list(self._ready):
             if len(step.rows) >= share:
@@ -173,60 +179,82 @@ class Scheduler:
                     self.preempt(victim)
         return needed <= self.kv.pool.available
 
-    def _add_prefills(self, step: Step, flights: list[Flight], admissions: int) -> None:
-        """Fill what is left of the token budget, oldest prompt first."""
-        budget = self.pipeline.step_tokens
-        if self.pipeline.stages == 1 and not self._decoding_sequences:
+    def _add_prefills(self, step: Step, flights: list[Flight], source: Source | None) -> None:
+        """Fill what is left of the budget, oldest prompt first. Short ones overtake a long one."""
+        if not (self._prefills or source):
+            return
+        pipeline = self.pipeline
+        budget = pipeline.step_tokens
+        if pipeline.stages == 1 and not self._decoding_sequences:
             budget = lone_budget(budget)
-        left = max(budget - len(step.rows), min(budget, BLOCK_TOKENS))  # decodes never starve it
-        while left > 0:
-            if not self._prefills:
-                if not (admissions and self._admit()):
-                    return
-                admissions -= 1
-            job = next(iter(self._prefills))
+        spent = sum(pipeline.cost(row.start, len(row.tokens)) for row in step.rows)
+        left = max(budget - spent, min(budget, BLOCK_TOKENS))  # decodes never starve a prompt
+        prompts = list(self._prefills)
+        if prompts and (backlog := _unsent(prompts[0])) > _OVERTAKEN_AT * budget:
+            short = backlog / _OVERTAKEN_AT
+            left -= self._fill(step, flights, left / 2, prompts[1:], source, short)
+            self._fill(step, flights, max(left, 1), prompts[:1], None, 0)
+        else:
+            self._fill(step, flights, left, prompts, source, math.inf)
+
+    def _fill(
+        self,
+        step: Step,
+        flights: list[Flight],
+        budget: float,
+        prompts: list[Job],
+        source: Source | None,
+        most_tokens: float,
+    ) -> float:
+        """Add chunks of these prompts and then of new ones, and return what they cost."""
+        left = budget
+        while left >= 1:
+            if prompts:
+                job = prompts.pop(0)
+            elif source and (admission := source(most_tokens)):
+                job = self._admit(admission)
+            else:
+                break
             (sequence,) = job.sequences
             start, ids = sequence.scheduled, sequence.tokens.ids
-            end = max(start + min(left, self._chunk(job, budget)), job.state.request.span.length)
-            end = min(end, len(ids))
+            tokens = min(self.pipeline.tokens_within(start, left), self._chunk(job))
+            end = min(max(start + tokens, job.state.request.span.length), len(ids))
             samples = max(0, end - max(start, job.first_sampled))
             row = self._add_row(step, job, sequence, ids[start:end], samples)
             flights.append((job, sequence, [row]))
+            left -= self.pipeline.cost(start, end - start)
             if end < len(ids):
-                return
+                break
             self._finish_prefill(job)
-            left -= end - start
+        return budget - left
 
-    def _chunk(self, job: Job, budget: int) -> int:
+    def _chunk(self, job: Job) -> int:
         """With nothing else to do, cut a prompt so that it gets through the stages soonest.
 
         In n chunks, that takes (n + stages - 1) * (overhead + length / n) tokens' time.
         """
         pipeline, length = self.pipeline, self._prefills[job]
-        if pipeline.stages == 1 or self._waiting:
-            return budget
+        if pipeline.stages == 1 or self._queue:
+            return length
         chunks = math.sqrt((pipeline.stages - 1) * length / pipeline.overhead_tokens)
         return math.ceil(length / max(1, round(chunks)))
 
-    def _admit(self) -> bool:
-        job = next(iter(self._waiting), None)
-        if job is None or self.running_sequences + job.width > self._max_running:
-            return False
-        cacheable = self._prefix_cache and not job.state.request.span.length
-        if len(job.known.ids) > self._longest(job):
-            job.long = True
-        sequence = self.kv.admit(job.known, cacheable, job.first_sampled, job.long)
-        if sequence is None:
-            return False
+    def _is_cacheable(self, job: Job) -> bool:
+        return self._prefix_cache and not job.state.request.span.length
+
+    def _admit(self, admission: Admission) -> Job:
+        job, hits, tokens = admission
+        sequence = self.kv.admit(job.known, hits, self._is_cacheable(job), job.long)
         if job.state.cached_tokens is None:
             job.state.cached_tokens = sequence.confirmed
         job.start(sequence)
-        del self._waiting[job]
+        self._queue.started(job)
         self.running[job] = None
-        self._prefills[job] = len(job.known.ids) - sequence.confirmed
+        self._prefills[job] = tokens
+        self.admitted += 1
         self.running_sequences += job.width
         self._prefilling_sequences += job.width
-        return True
+        return job
 
     def _finish_prefill(self, job: Job) -> None:
         if job in self._prefills:
@@ -249,3 +277,7 @@ class Scheduler:
         )
         step.rows.append(row)
         return row
+
+
+def _unsent(job: Job) -> int:
+    return len(job.known.ids) - job.sequences[0].scheduled

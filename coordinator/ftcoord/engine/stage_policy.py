@@ -1,12 +1,26 @@
-"""What the `stages` key asks for. It is a demand until the cluster first serves, then a wish."""
+"""What the `stages` key asks of one pipeline: a demand until the cluster serves, then a wish."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Literal, Protocol
 
 from ftcluster.errors import UserError
-from ftcoord.engine.layout import Layout, Linked, Worker, as_written, choose
+from ftcoord.engine.layout import (
+    Capacities,
+    Layout,
+    Linked,
+    Worker,
+    as_written,
+    choose,
+    connected,
+)
 from ftcoord.engine.placement import DoesNotFit, Placer
+
+# Measured speeds are noisy. Within this factor workers are equals, and so are pipelines.
+_NOISE = 1.05
 
 
 class Written(Protocol):
@@ -18,48 +32,106 @@ class Written(Protocol):
     def layers(self) -> int: ...
 
 
-class StagePolicy:
-    """`launched` is the number of workers that the coordinator starts, and so waits for."""
+Stages = Literal["auto"] | int | Sequence[Written]
 
-    def __init__(
-        self, placer: Placer, stages: Literal["auto"] | int | Sequence[Written], launched: int
-    ) -> None:
-        self.placer, self.stages, self.launched = placer, stages, launched
+
+class StagePolicy:
+    """With `auto`, a `compact` pipeline takes workers only for room, and not for speed."""
+
+    def __init__(self, placer: Placer, stages: Stages, *, compact: bool) -> None:
+        self.placer, self.stages, self._compact = placer, stages, compact
         if isinstance(stages, int):
             _check_count(placer, stages)
-        elif stages != "auto":
-            _check_written(placer, stages)
-
-    def choose(self, workers: list[Worker], linked: Linked, *, strict: bool = True) -> Layout:
-        placer, stages = self.placer, self.stages
-        if stages == "auto":
-            fewest, most = 1, len(placer.cuts) - 1
-        elif isinstance(stages, int):
-            fewest = most = stages
+            self.fewest = self.most = stages
+        elif stages == "auto":
+            self.fewest, self.most = 1, len(placer.cuts) - 1
         else:
-            fewest = most = len(stages)
+            _check_written(placer, stages)
+            self.fewest = self.most = len(stages)
+
+    def choose(
+        self, workers: Sequence[Worker], capacities: Capacities, linked: Linked, *, strict: bool
+    ) -> Layout:
+        if self.stages == "auto":
+            return self._automatic(workers, capacities, linked)
+        if not isinstance(self.stages, int):
             try:
-                return self._as_written(stages, workers, linked)
+                return self._as_written(self.stages, workers, capacities, linked)
             except DoesNotFit:
                 if strict:
                     raise
-        needed = max(fewest * placer.ranks, self.launched) if strict else placer.ranks
-        if len(workers) < needed:
-            raise DoesNotFit(f"waiting for workers: {len(workers)} of {needed} are here")
-        return choose(placer, workers, linked, fewest if strict else 1, most)
+        fewest = self.fewest if strict else 1
+        return choose(self.placer, workers, capacities, linked, fewest, self.most)
+
+    def missing(self, workers: Sequence[Worker]) -> list[str]:
+        """The workers of a manual split that are not among these."""
+        if isinstance(self.stages, int | str):
+            return []
+        present = {worker.name for worker in workers}
+        return [name for stage in self.stages for name in stage.workers if name not in present]
+
+    def is_better(self, new: Layout, old: Layout) -> bool:
+        """Whether a pipeline that works should give way."""
+        if self.stages != "auto":
+            return len(new.groups) > len(old.groups) or self._is_written(new) > self._is_written(
+                old
+            )
+        if new.placement.context != old.placement.context:
+            return new.placement.context > old.placement.context
+        return not self._compact and _NOISE * new.placement.slowness < old.placement.slowness
+
+    def _automatic(
+        self, workers: Sequence[Worker], capacities: Capacities, linked: Linked
+    ) -> Layout:
+        """The workers that make the pipeline faster, and as few more as give its context room."""
+        placer, ranks = self.placer, self.placer.ranks
+        most = min(self.most, len(workers) // ranks)
+        if not most:
+            raise DoesNotFit(f"a stage needs {ranks} workers")
+        speeds = {worker: placer.speed(capacities[worker]) for worker in workers}
+        slowest_ranks = sorted(workers, key=lambda worker: -speeds[worker])[ranks - 1 :: ranks]
+        useful = 1
+        if not self._compact:
+            useful = placer.useful_stages([capacities[worker] for worker in slowest_ranks[:most]])
+        fast = [w for w in workers if _NOISE * speeds[w] >= speeds[slowest_ranks[useful - 1]]]
+        with suppress(DoesNotFit):
+            layout = choose(placer, fast, capacities, linked, 1, useful)
+            if layout.placement.context == placer.context:
+                return layout
+
+        @cache
+        def context_of(count: int) -> int:
+            try:
+                return choose(placer, workers, capacities, linked, 1, count).placement.context
+            except DoesNotFit:
+                return 0
+
+        counts = range(useful, most + 1)
+        enough = bisect.bisect_left(counts, context_of(most), key=context_of)
+        count = counts[enough] if context_of(most) else most
+        return choose(placer, workers, capacities, linked, 1, count)
 
     def _as_written(
-        self, stages: Sequence[Written], workers: list[Worker], linked: Linked
+        self,
+        stages: Sequence[Written],
+        workers: Sequence[Worker],
+        capacities: Capacities,
+        linked: Linked,
     ) -> Layout:
+        if missing := self.missing(workers):
+            raise DoesNotFit(f"waiting for {', '.join(missing)}")
         named = {worker.name: worker for worker in workers}
-        if missing := [name for stage in stages for name in stage.workers if name not in named]:
-            raise DoesNotFit(f"waiting for workers: {', '.join(missing)}")
         groups = [tuple(named[name] for name in stage.workers) for stage in stages]
-        links = [*itertools.pairwise(group[0] for group in groups)]
-        links += [(group[0], other) for group in groups for other in group[1:]]
-        if not all(itertools.starmap(linked, links)):
+        if not connected(groups, linked):
             raise DoesNotFit("the workers cannot all reach each other")
-        return as_written(self.placer, workers, groups, [stage.layers for stage in stages])
+        return as_written(self.placer, capacities, groups, [stage.layers for stage in stages])
+
+    def _is_written(self, layout: Layout) -> bool:
+        if isinstance(self.stages, int | str):
+            return False
+        names = [[worker.name for worker in group] for group in layout.groups]
+        stages = list(zip(names, map(len, layout.placement.layers), strict=True))
+        return stages == [(list(stage.workers), stage.layers) for stage in self.stages]
 
 
 def _check_count(placer: Placer, stages: int) -> None:

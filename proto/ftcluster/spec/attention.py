@@ -48,6 +48,9 @@ class Attention(Mixer):
     def context_flops(self, context: int) -> int:
         return 4 * context * self.heads * self.head_size
 
+    def reach(self, context: int) -> int:
+        return min(context, self.window or context)
+
     def block_bytes(self, dtype: Dtype, ranks: int) -> int:
         if self.cache_of is not None:
             return 0

@@ -25,6 +25,10 @@ class Mixer(Frozen, ABC):
     def context_flops(self, context: int) -> int:
         """What a token at the end of the context costs, besides its products with the weights."""
 
+    def reach(self, context: int) -> int:
+        """How many of the context's positions a token at its end attends to."""
+        return context
+
     def block_bytes(self, dtype: Dtype, ranks: int) -> int:
         """The size of one block of the KV cache, on one rank."""
         return 0

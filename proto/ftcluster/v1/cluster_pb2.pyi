@@ -113,8 +113,11 @@ class WorkerMessage(_message.Message):
     LINK_FAILED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    PRECOMPILED_FIELD_NUMBER: _builtins.int
     failed: _builtins.str
     """The worker cannot go on, and why. It will join anew if it recovers."""
+    precompiled: _builtins.int
+    """A Precompile's id."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -142,12 +145,13 @@ class WorkerMessage(_message.Message):
         link_failed: Global___LinkFailed | None = ...,
         failed: _builtins.str = ...,
         leaving: Global___Empty | None = ...,
+        precompiled: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "prepared", b"prepared", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "precompiled", b"precompiled", "prepared", b"prepared", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "prepared", b"prepared", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "precompiled", b"precompiled", "prepared", b"prepared", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "heartbeat", "prepared", "assigned", "result", "link_failed", "failed", "leaving"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "heartbeat", "prepared", "assigned", "result", "link_failed", "failed", "leaving", "precompiled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -221,7 +225,7 @@ Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
-    """See WorkerStatus in admin.proto, into which these fields are copied by name."""
+    """See WorkerStatus in admin.proto, into which all fields but the pulse are copied by name."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -235,6 +239,7 @@ class Heartbeat(_message.Message):
     HOPS_FIELD_NUMBER: _builtins.int
     LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    PULSE_FIELD_NUMBER: _builtins.int
     live_sequences: _builtins.int
     tokens_computed: _builtins.int
     stops_received: _builtins.int
@@ -245,6 +250,8 @@ class Heartbeat(_message.Message):
     hops: _builtins.int
     load_progress: _builtins.float
     steps: _builtins.int
+    @_builtins.property
+    def pulse(self) -> Global___Pulse: ...
     def __init__(
         self,
         *,
@@ -258,14 +265,52 @@ class Heartbeat(_message.Message):
         hops: _builtins.int = ...,
         load_progress: _builtins.float = ...,
         steps: _builtins.int = ...,
+        pulse: Global___Pulse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pulse", b"pulse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "pulse", b"pulse", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class Pulse(_message.Message):
+    """What extends a plan's deadline, and shows who has missed it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FETCHED_FIELD_NUMBER: _builtins.int
+    WORKED_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    STEPS_RECEIVED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    fetched: _builtins.int
+    """Changes while a Prepare makes progress."""
+    worked: _builtins.int
+    """Changes while it loads, computes or receives a step."""
+    epoch: _builtins.int
+    """That the fields below belong to."""
+    steps_received: _builtins.int
+    waiting: _builtins.bool
+    """For the other ranks of its stage."""
+    def __init__(
+        self,
+        *,
+        fetched: _builtins.int = ...,
+        worked: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+        steps_received: _builtins.int = ...,
+        waiting: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "fetched", b"fetched", "steps_received", b"steps_received", "waiting", b"waiting", "worked", b"worked"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pulse: _TypeAlias = Pulse  # noqa: Y015
 
 @_typing.final
 class Prepared(_message.Message):
@@ -350,6 +395,10 @@ class Order(_message.Message):
     DISMISS_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    EXPEL_FIELD_NUMBER: _builtins.int
+    PRECOMPILE_FIELD_NUMBER: _builtins.int
+    expel: _builtins.str
+    """It has missed a deadline, and this says which. It may join anew."""
     @_builtins.property
     def model(self) -> Global___Model:
         """Before the first Prepare."""
@@ -372,6 +421,8 @@ class Order(_message.Message):
 
     @_builtins.property
     def stop(self) -> Global___Stop: ...
+    @_builtins.property
+    def precompile(self) -> Global___Precompile: ...
     def __init__(
         self,
         *,
@@ -382,16 +433,42 @@ class Order(_message.Message):
         dismiss: Global___Empty | None = ...,
         step: Global___Step | None = ...,
         stop: Global___Stop | None = ...,
+        expel: _builtins.str = ...,
+        precompile: Global___Precompile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "kind", b"kind", "model", b"model", "prepare", b"prepare", "release", b"release", "step", b"step", "stop", b"stop"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "step", b"step", "stop", b"stop"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "kind", b"kind", "model", b"model", "prepare", b"prepare", "release", b"release", "step", b"step", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "step", b"step", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["model", "prepare", "assign", "release", "dismiss", "step", "stop"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["model", "prepare", "assign", "release", "dismiss", "step", "stop", "expel", "precompile"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Precompile(_message.Message):
+    """A hint to a last stage, so that building this grammar's matcher will hold up no step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    grammar: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        grammar: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Precompile: _TypeAlias = Precompile  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -569,6 +646,7 @@ class Step(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     ACTIVATIONS_FIELD_NUMBER: _builtins.int
     STATE_COPIES_FIELD_NUMBER: _builtins.int
+    BYTES_TO_FOLLOW_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     rows: _builtins.bytes
@@ -585,6 +663,8 @@ class Step(_message.Message):
     """float32 [tokens, hidden_size]."""
     state_copies: _builtins.bytes
     """As `copies`, of slots."""
+    bytes_to_follow: _builtins.int
+    """On a hop: the activations come in further messages that hold nothing else, and have this size."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart]: ...
     def __init__(
@@ -600,10 +680,11 @@ class Step(_message.Message):
         hidden_size: _builtins.int = ...,
         activations: _builtins.bytes = ...,
         state_copies: _builtins.bytes = ...,
+        bytes_to_follow: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "state_copies", b"state_copies", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "bytes_to_follow", b"bytes_to_follow", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "state_copies", b"state_copies", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
