@@ -1,5 +1,6 @@
 """A stream outlives a worker: the client sees a pause, and not one different bit."""
 
+import itertools
 import signal
 
 import grpc
@@ -17,18 +18,22 @@ class Fleet:
 
     def __init__(self, cluster):
         self.cluster = cluster
-        self.faults = {name: Faults(cluster, name) for name in "abcd"}
+        self.faults, self._names = {}, (f"w{number}" for number in itertools.count())
         self.mend()
         self.expected = together(cluster, REQUESTS)
 
     def mend(self):
-        for name, process in list(self.cluster.workers.items()):
+        """A worker that has failed makes way for one of another name, which has no record."""
+        failed = events(self.cluster.status()) if self.faults else ""
+        for name in list(self.faults):
             self.faults[name].clear()
-            if process.poll() is None:
-                process.send_signal(signal.SIGCONT)
-            else:
-                self.faults[name] = Faults(self.cluster, name)
-        self.cluster.wait_until(lambda status: len(status.workers) == 4)
+            process = self.cluster.workers[name]
+            if process.poll() is not None or f"lost {name}:" in failed:
+                process.end()
+                del self.faults[name]
+        for name in itertools.islice(self._names, 4 - len(self.faults)):
+            self.faults[name] = Faults(self.cluster, name)
+        self.cluster.wait_until(lambda status: {w.name for w in status.workers} == {*self.faults})
         self.cluster.wait_ready(stages=3)
 
     def name(self, stage):
@@ -156,8 +161,8 @@ def test_a_request_that_keeps_crashing_a_stage_fails_alone(fleet):
     guilty = cluster.stream([1, 2, poison], max_new_tokens=5)
 
     def supervise(_):
-        for name, process in list(cluster.workers.items()):
-            if process.poll() is not None:
+        for name in list(fleet.faults):
+            if cluster.workers[name].poll() is not None:
                 fleet.faults[name] = Faults(cluster, name)
                 fleet.faults[name].arm("poison", str(poison))
         return guilty.done()

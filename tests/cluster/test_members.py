@@ -60,7 +60,7 @@ def test_with_its_only_worker_gone_a_cluster_is_unhealthy_waits_and_then_says_wh
         wait_for(lambda: not healthy(cluster))
         code, details = refused(lambda: cluster.generate([1], max_new_tokens=1))
         assert code == grpc.StatusCode.UNAVAILABLE
-        assert "0 of 1 are here; lost only" in details
+        assert "lost only" in details and "0 of 1 workers are here" in details
 
 
 @pytest.mark.slow
@@ -106,7 +106,7 @@ def test_workers_rejoin_a_restarted_coordinator_without_reloading(tmp_path, tiny
 
 @pytest.mark.slow
 def test_the_coordinator_restarts_its_local_workers_and_they_never_outlive_it(tmp_path, tiny_llama):
-    with Cluster(tmp_path, tiny_llama, local_workers=2) as cluster:
+    with Cluster(tmp_path, tiny_llama, local_workers=2, stages=2) as cluster:
         assert len(cluster.stages()) == 2
         expected = together(cluster, REQUESTS)
         parent = psutil.Process(cluster.coordinator.pid)
@@ -171,6 +171,13 @@ def waiting(tmp_path_factory, tiny_llama):
     with Cluster(folder, tiny_llama, workers=1, stages=2, wait=False) as cluster:
         cluster.wait_until(lambda status: "1 of 2" in status.reason)
         yield cluster
+
+
+def test_a_cluster_that_lacks_a_worker_says_how_to_start_one(waiting):
+    join = f"FT_COORDINATOR={waiting.settings['cluster_listen']} ftworker"
+    reason = f"1 of 2 workers is here; start a worker with: {join}"
+    assert waiting.status().reason == reason
+    assert reason in waiting.coordinator.log
 
 
 def test_an_unreachable_address_is_reported_by_naming_the_link(waiting):

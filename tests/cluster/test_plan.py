@@ -115,13 +115,25 @@ def test_every_family_is_planned_from_its_config_alone(tmp_path):
 
 def test_layers_that_share_a_cache_stay_on_one_stage(tmp_path):
     folder, memories = tiny_variant("gemma4_text-shared-cache", tmp_path), [1 << 30] * 6
-    stages = [line.split()[2] for line in plan(folder, memories).splitlines()[2:6]]
+    stages = [line.split()[2] for line in plan(folder, memories, stages=4).splitlines()[2:6]]
     assert stages == ["0-0", "1-1", "2-2", "3-6"]
     with pytest.raises(UserError, match="stay together, which leaves 4"):
         plan(folder, memories, stages=5)
     written = [{"workers": ["a"], "layers": 5}, {"workers": ["b"], "layers": 2}]
     with pytest.raises(UserError, match=r"before layer 5 parts .* from 3 on together"):
         plan(folder, memories, stages=written)
+
+
+def test_plan_shows_replicas_or_what_they_would_gain(tiny_llama):
+    lines = plan(tiny_llama, [1 << 30] * 5, replicas=2, stages=2).splitlines()
+    assert [line.split()[:2] for line in lines[1:6]] == [
+        ["replica", "stage"],
+        *map(list, ["00", "01", "10", "11"]),
+    ]
+    assert lines[-1].endswith("is a spare.")
+    assert "would make 3 pipelines" in plan(tiny_llama, [1 << 30] * 3, stages=3)
+    with pytest.raises(UserError, match="the workers hold 1 of 2 replicas"):
+        plan(tiny_llama, [1 << 30, 1000], replicas=2)
 
 
 def test_recurrent_states_and_the_cache_share_what_the_weights_leave(tmp_path):

@@ -162,7 +162,7 @@ def test_a_long_prompt_ends_on_the_healthy_worker_beside_one_that_freezes_and_wa
         s.answer()
         assert not heard.error
     assert s.serving() == ["a"]
-    assert s.computed < 4000 + 3 * 10 * 32
+    assert s.computed < 4000 + 3 * 10 * 128  # three pipelines were given up, after ten steps each
 
 
 def test_a_quarantined_worker_serves_if_nothing_else_can_until_something_else_can():

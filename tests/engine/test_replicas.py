@@ -85,6 +85,7 @@ def test_a_shared_system_prompt_does_not_keep_a_replica_idle():
     s.compute()
     for n in range(16):
         s.submit([*system, n], 500)
+        s.compute(most=2)
     s.compute(most=100)
     assert min(running(s)) >= 4
 
@@ -96,13 +97,16 @@ def hit_rate(workers, clients):
     last, turns, asked = [None] * clients, [], 0
     while len(turns) < 12 * clients:
         for client, history in enumerate(histories):
-            if (not last[client] or last[client].finished) and rng.random() < 0.2:
+            if (
+                (not last[client] or last[client].finished)
+                and rng.random() < 0.2
+                and s.engine.queued < 4
+            ):
                 history += [rng.randrange(1000) for _ in range(30)]
-                if s.engine.queued < 4:
-                    last[client] = s.submit(history[:], new_tokens := rng.randint(5, 40))
-                    turns.append(last[client])
-                    asked += len(history)
-                    history += [2] * new_tokens
+                last[client] = s.submit(history[:], new_tokens := rng.randint(5, 40))
+                turns.append(last[client])
+                asked += len(history)
+                history += [2] * new_tokens
         s.compute(most=len(workers))
     s.compute()
     return sum(heard.cached for heard in turns) / asked

@@ -63,7 +63,8 @@ def test_it_catches_a_stage_that_swallows_an_emptied_step():
         def execute(self, step):
             return super().execute(step) if step.rows else None
 
-    with pytest.raises(AssertionError, match="hang"):
+    # The step's deadline ends the hang, at the price of a pipeline that no fault accounts for.
+    with pytest.raises(AssertionError, match="wasted work"):
         run_until_caught(stage_type=Swallowing)
 
 

@@ -3,6 +3,7 @@
 slow    layers take so many seconds     error   every layer raises, as a device would
 hold    layers wait until it is gone    poison  a step with this file's token kills the process
 fetch, load, warm-up                    the process is killed when it gets that far
+hang-fetch, hang-load                   it gets that far, and then only its heartbeat goes on
 feeble  from its start, it claims so little speed that its steps hold only a few dozen tokens
 """
 
@@ -57,6 +58,11 @@ def main():
         if (folder / fault).exists():
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def reach(phase):
+        die_if(phase)
+        while (folder / f"hang-{phase}").exists():
+            time.sleep(0.01)
+
     def in_layer(*_):
         die_if("warm-up")
         while (folder / "hold").exists():
@@ -75,8 +81,8 @@ def main():
         device.measure = lambda *_: Speed(bytes_per_s=1e6, flops_per_s=1e6)
     before(Executor, "_progressed", in_layer)
     before(Stage, "execute", in_step)
-    before(WeightStore, "fetch", lambda *_: die_if("fetch"))
-    before(WeightStore, "read", lambda *_: die_if("load"))
+    before(WeightStore, "fetch", lambda *_: reach("fetch"))
+    before(WeightStore, "read", lambda *_: reach("load"))
     cli.main()
 
 
