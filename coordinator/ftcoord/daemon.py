@@ -72,7 +72,7 @@ class Daemon:
         config = self._config
         server = grpc.aio.server(
             interceptors=[AsyncGuard(Gate(cluster_rule(config.cluster_token)))],
-            options=network.server_options(network.MAX_HOP_BYTES),
+            options=network.server_options(network.MAX_HOP_BYTES, patient=True),
         )
         add_MembershipServicer_to_server(Membership(config, self._cluster), server)
         add_weights_service(server, lambda: self._service.checkpoint.manifest)

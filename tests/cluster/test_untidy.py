@@ -1,4 +1,4 @@
-"""Workers that hang, crawl or all leave at once, on real processes. engine/test_control.py has more."""
+"""Workers that hang, crawl or all leave at once, on real processes."""
 
 import signal
 import time

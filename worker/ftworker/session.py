@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 import grpc
 
@@ -107,6 +108,9 @@ class Session:
                 self._executor.release()
             case "dismiss":
                 self.dismissed = True
+            case "precompile":
+                done = wire.WorkerMessage(precompiled=order.precompile.id)
+                self._executor.precompile(order.precompile.grammar, partial(self.send, done))
             case "expel":
                 self.fail(Stuck(f"the coordinator dropped this worker: {order.expel}"))
 
