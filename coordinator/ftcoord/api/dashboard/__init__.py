@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import time
 from collections.abc import Mapping
 from importlib import resources
 from string import Template
@@ -23,7 +24,10 @@ def _hash(source: str) -> str:
 
 
 # One response holds it all, because a browser sends no key for a script or a style sheet.
-_STYLE, _SCRIPT = _read("style.css"), _read("status.js", "prompt.js")
+_STYLE = _read("style.css", "status.css", "chat.css")
+_SCRIPT = _read(
+    "page.js", "history.js", "pipeline.js", "markdown.js", "answer.js", "chat.js", "status.js"
+)
 _PAGE = Template(_read("page.html")).substitute(style=_STYLE, script=_SCRIPT)
 
 # The browser itself then refuses any outside resource, and any text parsed as markup.
@@ -51,6 +55,7 @@ def routes(service: Service) -> list[Route]:
         )
         tokenizer = service.checkpoint.tokenizer if service.cluster else None
         fields["has_chat_template"] = bool(tokenizer and tokenizer.can_chat)
+        fields["clock_s"] = time.monotonic()  # so that a late answer does not bend a rate
         return JSONResponse(fields, headers={"cache-control": "no-store"})
 
     return [Route("/", index), Route("/dashboard/status", status)]
