@@ -23,8 +23,8 @@ from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 
 
-async def join_until_assigned(address: str, index: int, everyone: asyncio.Barrier) -> None:
-    """Join, and stay until every worker has been assigned its layers."""
+async def join_until_assigned(address: str, index: int, preparing: set[int]) -> None:
+    """Join, and return if this is the last of the plan's workers to be assigned its layers."""
     speed = random.Random(index).uniform(1, 3)
     hello = wire.Hello(
         version=codec.VERSION,
@@ -40,15 +40,20 @@ async def join_until_assigned(address: str, index: int, everyone: asyncio.Barrie
         await call.write(wire.WorkerMessage(hello=hello))
         async for order in call:
             if order.HasField("prepare"):
+                preparing.add(index)
                 await call.write(wire.WorkerMessage(prepared={"epoch": order.prepare.epoch}))
             elif order.HasField("assign"):
-                await everyone.wait()
-                return
+                preparing.remove(index)
+                if not preparing:
+                    return
 
 
 async def seconds_to_assign(address: str, count: int) -> float:
-    began, everyone = time.perf_counter(), asyncio.Barrier(count)
-    await asyncio.gather(*(join_until_assigned(address, index, everyone) for index in range(count)))
+    began, preparing = time.perf_counter(), set()
+    workers = [
+        asyncio.create_task(join_until_assigned(address, n, preparing)) for n in range(count)
+    ]
+    await next(asyncio.as_completed(workers))
     return time.perf_counter() - began
 
 
@@ -71,7 +76,9 @@ def main() -> None:
                     seconds = asyncio.run(asyncio.wait_for(seconds_to_assign(address, count), 60))
                 finally:
                     coordinator.kill()
-            print(f"stages: {stages}: {count} workers had their layers after {seconds:.2f} s")
+            print(
+                f"stages: {stages}: {count} workers joined, and the layers were assigned after {seconds:.2f} s"
+            )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 python benchmarks/scheduler.py
 """
 
+import gc
 import heapq
 import itertools
 import random
@@ -106,11 +107,18 @@ def seconds_to_serve(requests: list[Request]) -> float:
 
 
 def growth(make: Callable[[int], list[Request]], size: int) -> str:
-    small, large = (min(seconds_to_serve(make(n)) for _ in range(7)) for n in (size, 10 * size))
+    """Each round takes as long on both sides, so that both meet as much of the machine's noise."""
+
+    def one_round() -> tuple[float, float]:
+        small = statistics.mean(seconds_to_serve(make(size)) for _ in range(10))
+        return small, seconds_to_serve(make(10 * size))
+
+    small, large = map(statistics.median, zip(*(one_round() for _ in range(5)), strict=True))
     return f"{small * 1e3:.1f} ms, then {large * 1e3:.1f} ms: {large / small:.1f}x"
 
 
 def main() -> None:
+    gc.freeze()  # as the coordinator does
     for clients in (8, 16, 64, 256):
         print(f"8 stages of 10 ms, {clients} clients: {busy_share(8, clients):.1%} busy")
     for part, seconds in step_seconds(256).items():
