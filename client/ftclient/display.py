@@ -97,7 +97,7 @@ def _pipelines(status: pb.ClusterStatus) -> Text:
     for replica in status.replicas:
         facts = Text("not ready", "yellow")
         if replica.ready:
-            share = replica.kv_blocks_used / replica.kv_blocks_total
+            share = replica.kv_blocks_used / (replica.kv_blocks_total or 1)
             facts = Text(f"running {replica.running}   KV {_bar(share)}")
         pipeline = _pipeline(w for w in status.workers if w.replica == replica.index)
         lines.append(Text.assemble(f"replica {replica.index}  ", pipeline, "   ", facts))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -124,6 +125,22 @@ def test_bench_refuses_what_it_cannot_run(cluster, arguments, error):
     result = bench(cluster, *arguments)
     assert (result.returncode, result.stdout) == (2, "")
     assert error in result.stderr
+
+
+@pytest.mark.slow
+def test_bench_and_status_show_each_replica(tmp_path, tiny_llama):
+    with Cluster(tmp_path, tiny_llama, workers=2, stages=1, replicas=2) as cluster:
+        cluster.wait_until(lambda status: sum(each.ready for each in status.replicas) == 2)
+        names = [worker.name for worker in cluster.stages()]
+        status = run(BIN / "ftctl", "--address", cluster.address, "status").stdout
+        report = bench(cluster, "batch", "--new-tokens=8").stdout
+
+    for index, name in enumerate(names):
+        assert f"replica {index}  prompt -> [{name}] -> tokens   running 0" in status
+        assert re.search(
+            rf"replica {index}\n +stage 0 +\d+% busy, .* ms a step.*\({name}\)", report
+        )
+    assert "bandwidth" not in report
 
 
 @pytest.mark.slow

@@ -160,11 +160,11 @@ def test_it_shows_a_failover_as_it_happens_and_names_stay_text(pages, cluster):
     stream.cancel()
 
 
-def test_it_outlives_the_coordinator_and_says_how_workers_join(pages, cluster):
+def test_it_outlives_the_coordinator_says_how_workers_join_and_shows_replicas(pages, cluster):
     for daemon in (cluster.coordinator, *cluster.workers.values()):
         daemon.end()
     expect_health(pages, "Unreachable")
-    cluster.settings |= {"stages": 1}
+    cluster.settings |= {"stages": 1, "replicas": 2}
     cluster.start_coordinator()
     expect_health(pages, "Not ready")
 
@@ -177,3 +177,7 @@ def test_it_outlives_the_coordinator_and_says_how_workers_join(pages, cluster):
     expect_health(pages, "Ready")
     for page in pages:
         expect(page.locator("#join")).to_be_hidden()
+        titles = [re.compile(f"Replica {index}.*0 running") for index in (0, 1)]
+        expect(page.locator(".title")).to_have_text(titles)
+        for replica, worker in zip(page.locator(".replica").all(), cluster.stages(), strict=True):
+            expect(replica.locator(".name")).to_have_text([worker.name])
