@@ -29,8 +29,9 @@ LAYOUTS = {
 
 def worker_processes(ours: Ours) -> dict[str, psutil.Process]:
     """Wait for every replica, and return the workers' processes, known by their ports."""
-    while not all(replica.ready for replica in (status := ours.client.status()).replicas):
+    while not all(replica.ready for replica in ours.client.status().replicas):
         time.sleep(0.1)
+    status = ours.client.status()
     owners = {
         connection.laddr.port: process
         for process in ours.processes()

@@ -76,9 +76,7 @@ def main() -> None:
                     seconds = asyncio.run(asyncio.wait_for(seconds_to_assign(address, count), 60))
                 finally:
                     coordinator.kill()
-            print(
-                f"stages: {stages}: {count} workers joined, and the layers were assigned after {seconds:.2f} s"
-            )
+            print(f"stages: {stages}: {count} workers joined, and had a plan after {seconds:.2f} s")
 
 
 if __name__ == "__main__":
