@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import jsonschema
@@ -12,7 +14,7 @@ from benchmarks.random_schemas import random_schema
 from ftcluster.v1.inference_pb2 import FINISH_REASON_END_ID, FINISH_REASON_LENGTH
 from tests.constraints.support import record
 from tests.support.checkpoints import END_ID
-from tests.support.cluster import Cluster, request
+from tests.support.cluster import Cluster, request, wait_for
 from tests.support.faulty_worker import Faults
 from tests.support.streams import alone, together, transcript
 
@@ -119,6 +121,22 @@ def test_the_bits_depend_on_no_split_draft_preemption_or_failover(fleet):
     fleet.restart_coordinator(stages=1, tensor_parallel=2)
     [output] = outputs(fleet, json_schema=json.dumps(ROWS), sampling=ONE_LINE, max_new_tokens=250)
     jsonschema.validate(json.loads(output.text), ROWS)
+
+
+def test_a_worker_goes_on_stepping_while_it_compiles(tmp_path, tiny_llama):
+    hold, program = (
+        tmp_path / "hold",
+        (sys.executable, Path(__file__).with_name("slow_compiler.py")),
+    )
+    with Cluster(tmp_path, tiny_llama, stages=1, wait=False) as cluster:
+        cluster.start_worker("a", env={"HOLD": str(hold)}, program=program)
+        cluster.wait_ready()
+        hold.touch()
+        waiting = cluster.stream([1], regex="held", stopping={})
+        wait_for(hold.read_text)
+        assert len(cluster.generate([1], max_new_tokens=5).token_ids) == 5
+        hold.unlink()
+        assert transcript(waiting)[0][0] == "held"
 
 
 def test_a_real_model_at_temperature_1_meets_varied_schemas(tmp_path):

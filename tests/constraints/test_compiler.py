@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,7 +12,6 @@ from ftcoord.api.constraints import Constraint
 from ftcoord.api.grammars import GrammarCompiler
 from ftcoord.api.statuses import InvalidField
 from ftcoord.errors import ResourceExhausted
-from ftcoord.service import Service
 from tests.constraints.support import nested, record
 from tests.support.checkpoints import END_ID, TURN_ID, open_model
 from tests.support.cluster import wait_for
@@ -19,18 +19,14 @@ from tests.support.cluster import wait_for
 SLOW = {"properties": {f"p{n}": {"type": "string"} for n in range(15_000)}}
 
 
-class Opened(Service):
-    """A service with a checkpoint, and no workers to tell of a grammar."""
-
-    checkpoint = None
-
-    def __init__(self, checkpoint):
-        self.checkpoint, self.cluster = checkpoint, None
+def new_compiler(model):
+    """For a service that has no workers to tell of a grammar."""
+    return GrammarCompiler(SimpleNamespace(checkpoint=open_model(model), cluster=None))
 
 
 @pytest.fixture(scope="module")
 def compiler(tiny_llama):
-    return GrammarCompiler(Opened(open_model(tiny_llama)))
+    return new_compiler(tiny_llama)
 
 
 def regex(text, field="regex"):
@@ -46,7 +42,7 @@ def checkers():
 def test_a_slow_schema_is_refused_while_others_are_served_and_then_from_memory(
     tiny_llama, monkeypatch
 ):
-    compiler, others = GrammarCompiler(Opened(open_model(tiny_llama))), set(checkers())
+    compiler, others = new_compiler(tiny_llama), set(checkers())
 
     async def race():
         await compiler.compile(regex("first"))

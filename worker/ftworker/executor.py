@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import queue
 import threading
 import time
@@ -100,7 +101,7 @@ class Executor:
         self._decoder: Decoder | None = None
         self._grammars: tuple[bytes, Grammars] | None = None  # on the last stage, by vocabulary
         threading.stack_size(STACK_BYTES)
-        self._compiler = ThreadPoolExecutor(2, "grammars")
+        self._compiler = ThreadPoolExecutor(4, "grammars", initializer=partial(os.nice, 5))
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="compute", daemon=True).start()
 

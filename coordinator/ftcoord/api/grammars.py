@@ -55,6 +55,8 @@ class GrammarCompiler:
         answer = await self._answer(task)
         if isinstance(answer, Refusal):
             raise InvalidField(*answer.args)
+        if cluster := self._service.cluster:
+            await cluster.precompile(answer)  # or the step that first needs it would have to wait
         return answer
 
     def is_special(self, mark: str) -> bool:
