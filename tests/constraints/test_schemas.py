@@ -108,6 +108,8 @@ TAGGED = [record(tag={"type": "number", "const": n}, x=INTEGER) for n in (1, 2)]
         ({"type": "array", "uniqueItems": False, "items": INTEGER}, [1, 1]),
         ({"type": "integer", "format": "int32", "nullable": True, "x-order": 1}, 5),
         ({"type": "integer", "minimum": -(2**53 - 1), "maximum": 2**53 - 1}, -12345),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**40),
+        ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, -2.5),
         ({"type": "string", "format": "starts_with", "pattern": "^ab.*"}, "abc"),
         ({"type": "string", "format": "date"}, "2024-02-29"),
         ({"type": "string", "format": "date-time"}, "1999-12-31T23:59:59.5+01:00"),
@@ -138,6 +140,7 @@ def test_what_stands_for_a_pattern_allows_no_more_than_it(pattern):
         (STRING | {"format": "date"}, '"1900-02-29"'),
         # llguidance alone ignores a keyword that the named draft does not have.
         (DRAFT_7 | {"type": "array", "prefixItems": [INTEGER]}, '["a"]'),
+        ({"type": "array", "prefixItems": [INTEGER], "additionalItems": False}, '["a"]'),
     ],
 )
 def test_a_text_that_is_not_allowed(schema, text):
@@ -175,6 +178,7 @@ def test_json_may_be_indented_and_a_schema_saved_with_a_byte_order_mark():
         ({"$ref": "other.json"}, "refers to other.json"),
         ({"$ref": "#/$defs/gone"}, "refers to #/$defs/gone"),
         ({"$ref": "#"}, "no token can come next"),
+        ({"enum": [1, 2**53 + 1]}, "past 2^53 at #/enum"),
         ({"type": "text"}, "Invalid type: text"),
         ({"properties": {"a": "string"}}, "must have a schema at #/properties/a"),
         (INTEGER | {"minimum": 2, "maximum": 1}, "Unsatisfiable"),

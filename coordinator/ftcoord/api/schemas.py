@@ -12,6 +12,8 @@ from ftcoord.api.string_formats import ENFORCED_FORMATS, FORMAT_PATTERNS, withou
 
 MAX_DEPTH = 50  # of schemas inside schemas. llguidance reads JSON of at most 128 levels
 
+_EXACT = 2**53  # llguidance holds numbers as float64
+
 Schema = dict[str, Any]
 
 _PLAIN = {
@@ -19,7 +21,7 @@ _PLAIN = {
     *("minItems", "maxItems", "minLength", "maxLength", "pattern"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
-_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
+_ONE_SCHEMA = {"items", "additionalProperties"}
 _SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _SCHEMA_MAPS = {"properties", "patternProperties"}
 _APPLICATORS = {"$ref", "anyOf", "oneOf", "allOf"}
@@ -71,7 +73,7 @@ class _Rewriter:
             raise SchemaError(f"is nested more than {MAX_DEPTH} schemas deep")
         if schema.get("not") in ({}, True):  # as zod spells "absent"
             return False
-        schema = self._with_tags(self._with_names(schema))
+        schema = _with_prefix_items(self._with_tags(self._with_names(schema)), path)
         schema = {key: value for key, value in schema.items() if not _is_idle(key, schema)}
         if unsupported := sorted(_UNSUPPORTED.intersection(schema)):
             raise SchemaError(f"uses {unsupported[0]} at {path}, which cannot be enforced")
@@ -89,6 +91,7 @@ class _Rewriter:
         if alone and _lists_its_properties(result):
             result.setdefault("additionalProperties", False)
         _check_count(result, path)
+        _make_exact(result, path)
         return _with_format(result, schema.get("format"), path)
 
     def _children(self, key: str, value: Any, path: str, depth: int, alone: bool) -> Any:
@@ -96,7 +99,7 @@ class _Rewriter:
             if not isinstance(value, dict):
                 raise SchemaError(f"must have an object at {path}")
             return {k: self._rewrite(v, f"{path}/{k}", depth, alone) for k, v in value.items()}
-        if key in _SCHEMA_LISTS or (key == "items" and isinstance(value, list)):
+        if key in _SCHEMA_LISTS:
             if not isinstance(value, list):
                 raise SchemaError(f"must have a list at {path}")
             alone = alone and (key not in ("allOf", "oneOf") or len(value) == 1)
@@ -193,6 +196,39 @@ def _constants(schema: Schema) -> list[object]:
     if isinstance(values, list) and not any(isinstance(value, list | dict) for value in values):
         return values
     return []
+
+
+def _with_prefix_items(schema: Schema, path: str) -> Schema:
+    """A tuple of the earlier drafts, as 2020-12 spells it."""
+    schema = dict(schema)
+    if isinstance(schema.get("items"), list):
+        if "prefixItems" in schema:
+            raise SchemaError(f"has both prefixItems and a list of items at {path}")
+        schema["prefixItems"] = schema.pop("items")
+    if "prefixItems" in schema and "additionalItems" in schema:
+        schema.setdefault("items", schema["additionalItems"])
+    return schema
+
+
+def _make_exact(schema: Schema, path: str) -> None:
+    """Draw in the bounds of wide types, such as int64, and refuse any other number that large."""
+    for key, value in schema.items():
+        if key in _PLAIN and any(abs(number) > _EXACT for number in _numbers(value)):
+            bound = value if isinstance(value, int | float) else 0
+            if key in ("maximum", "exclusiveMaximum") and bound > 0:
+                schema[key] = _EXACT
+            elif key in ("minimum", "exclusiveMinimum") and bound < 0:
+                schema[key] = -_EXACT
+            else:
+                raise SchemaError(f"has a number past 2^53 at {path}/{key}, which would be rounded")
+
+
+def _numbers(value: object) -> list[float]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [number for child in value for number in _numbers(child)]
+    return [value] if isinstance(value, int | float) else []
 
 
 def _is_idle(key: str, schema: Schema) -> bool:
