@@ -15,7 +15,7 @@ from jsonschema.validators import validator_for
 
 from benchmarks.random_schemas import random_schema
 from ftcoord.api.constraints import Refusal
-from ftcoord.api.string_formats import _WITHOUT_LOOKAHEAD
+from ftcoord.api.schemas.formats import _WITHOUT_LOOKAHEAD
 from tests.constraints.support import admits, compiled, nested, record, wander
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

@@ -8,34 +8,28 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from ftcoord.api.string_formats import ENFORCED_FORMATS, FORMAT_PATTERNS, without_lookahead
+from ftcoord.api.schemas.keywords import (
+    APPLICATORS,
+    PLAIN,
+    SCHEMA_LISTS,
+    SCHEMA_MAPS,
+    STRUCTURE,
+    UNSUPPORTED,
+    Schema,
+    SchemaError,
+    check_count,
+    constants,
+    is_idle,
+    lists_its_properties,
+    make_exact,
+    strings,
+    with_format,
+    with_prefix_items,
+)
+
+__all__ = ["SchemaError", "enforceable"]
 
 MAX_DEPTH = 50  # of schemas inside schemas. llguidance reads JSON of at most 128 levels
-
-_EXACT = 2**53  # llguidance holds numbers as float64
-
-Schema = dict[str, Any]
-
-_PLAIN = {
-    *("type", "const", "enum", "required", "minProperties", "maxProperties"),
-    *("minItems", "maxItems", "minLength", "maxLength", "pattern"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-}
-_ONE_SCHEMA = {"items", "additionalProperties"}
-_SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_SCHEMA_MAPS = {"properties", "patternProperties"}
-_APPLICATORS = {"$ref", "anyOf", "oneOf", "allOf"}
-_STRUCTURE = _APPLICATORS | _SCHEMA_MAPS | _ONE_SCHEMA | {"required", "prefixItems"}
-# Every other keyword of drafts 4 to 2020-12 that can reject a value. The rest are annotations.
-_UNSUPPORTED = {
-    *("not", "if", "contains", "uniqueItems", "propertyNames"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
-    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef", "x-guidance"),
-}
-
-
-class SchemaError(Exception):
-    """Its text follows the name of the field that held the schema."""
 
 
 def enforceable(schema: object) -> Schema:
@@ -73,33 +67,33 @@ class _Rewriter:
             raise SchemaError(f"is nested more than {MAX_DEPTH} schemas deep")
         if schema.get("not") in ({}, True):  # as zod spells "absent"
             return False
-        schema = _with_prefix_items(self._with_tags(self._with_names(schema)), path)
-        schema = {key: value for key, value in schema.items() if not _is_idle(key, schema)}
-        if unsupported := sorted(_UNSUPPORTED.intersection(schema)):
+        schema = with_prefix_items(self._with_tags(self._with_names(schema)), path)
+        schema = {key: value for key, value in schema.items() if not is_idle(key, schema)}
+        if unsupported := sorted(UNSUPPORTED.intersection(schema)):
             raise SchemaError(f"uses {unsupported[0]} at {path}, which cannot be enforced")
 
-        combined = _APPLICATORS.intersection(schema) and len(_STRUCTURE.intersection(schema)) > 1
+        combined = APPLICATORS.intersection(schema) and len(STRUCTURE.intersection(schema)) > 1
         alone = alone and not combined
         result = {}
         for key, value in schema.items():
-            if key in _PLAIN:
+            if key in PLAIN:
                 result[key] = value
             elif key == "$ref":
                 result[key] = self._refer(value, alone)
-            elif key in _STRUCTURE:
+            elif key in STRUCTURE:
                 result[key] = self._children(key, value, f"{path}/{key}", depth + 1, alone)
-        if alone and _lists_its_properties(result):
+        if alone and lists_its_properties(result):
             result.setdefault("additionalProperties", False)
-        _check_count(result, path)
-        _make_exact(result, path)
-        return _with_format(result, schema.get("format"), path)
+        check_count(result, path)
+        make_exact(result, path)
+        return with_format(result, schema.get("format"), path)
 
     def _children(self, key: str, value: Any, path: str, depth: int, alone: bool) -> Any:
-        if key in _SCHEMA_MAPS:
+        if key in SCHEMA_MAPS:
             if not isinstance(value, dict):
                 raise SchemaError(f"must have an object at {path}")
             return {k: self._rewrite(v, f"{path}/{k}", depth, alone) for k, v in value.items()}
-        if key in _SCHEMA_LISTS:
+        if key in SCHEMA_LISTS:
             if not isinstance(value, list):
                 raise SchemaError(f"must have a list at {path}")
             alone = alone and (key not in ("allOf", "oneOf") or len(value) == 1)
@@ -128,7 +122,7 @@ class _Rewriter:
     def _followed(self, schema: Any) -> Schema:
         """What a schema stands for, if it is a plain reference. Empty if that is no object."""
         is_reference = isinstance(schema, dict) and isinstance(schema.get("$ref"), str)
-        if is_reference and len((_PLAIN | _STRUCTURE).intersection(schema)) == 1:
+        if is_reference and len((PLAIN | STRUCTURE).intersection(schema)) == 1:
             schema = self._resolve(schema["$ref"])
         return schema if isinstance(schema, dict) else {}
 
@@ -137,16 +131,16 @@ class _Rewriter:
         if not isinstance(schema.get("propertyNames"), dict):
             return schema
         names = self._followed(schema["propertyNames"])
-        rules = (_PLAIN | _STRUCTURE | _UNSUPPORTED | {"format"}).intersection(names)
+        rules = (PLAIN | STRUCTURE | UNSUPPORTED | {"format"}).intersection(names)
         if names.get("type") == "string":
             rules.remove("type")
         rest = {key: value for key, value in schema.items() if key != "propertyNames"}
         if not rules:
             return rest
-        if _SCHEMA_MAPS.intersection(schema):
+        if SCHEMA_MAPS.intersection(schema):
             return schema
         values, closed = rest.get("additionalProperties", True), {"additionalProperties": False}
-        if rules in ({"enum"}, {"const"}) and (keys := _strings(_constants(names))):
+        if rules in ({"enum"}, {"const"}) and (keys := strings(constants(names))):
             return rest | {"properties": dict.fromkeys(keys, values)} | closed
         if rules == {"pattern"} and isinstance(names["pattern"], str):
             return rest | {"patternProperties": {names["pattern"]: values}} | closed
@@ -162,10 +156,10 @@ class _Rewriter:
         if not objects or len(objects) < len(listed):
             return schema
         for tag in objects[0]:
-            values = [_constants(self._followed(each.get(tag))) for each in objects]
+            values = [constants(self._followed(each.get(tag))) for each in objects]
             if all(values) and len(set().union(*values)) == sum(map(len, values)):
                 tagged = [
-                    {"type": "object", **each, "required": [*_strings(each.get("required")), tag]}
+                    {"type": "object", **each, "required": [*strings(each.get("required")), tag]}
                     for each in branches
                 ]
                 rest = {key: value for key, value in schema.items() if key != "oneOf"}
@@ -183,91 +177,3 @@ def _anchors(value: object) -> Iterator[tuple[str, Schema]]:
     if isinstance(value, list):
         for child in value:
             yield from _anchors(child)
-
-
-def _strings(value: object) -> list[str]:
-    """The value, if it is a list of strings."""
-    return value if isinstance(value, list) and all(isinstance(v, str) for v in value) else []
-
-
-def _constants(schema: Schema) -> list[object]:
-    """The values that a schema lists, if none is an array or an object."""
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list) and not any(isinstance(value, list | dict) for value in values):
-        return values
-    return []
-
-
-def _with_prefix_items(schema: Schema, path: str) -> Schema:
-    """A tuple of the earlier drafts, as 2020-12 spells it."""
-    schema = dict(schema)
-    if isinstance(schema.get("items"), list):
-        if "prefixItems" in schema:
-            raise SchemaError(f"has both prefixItems and a list of items at {path}")
-        schema["prefixItems"] = schema.pop("items")
-    if "prefixItems" in schema and "additionalItems" in schema:
-        schema.setdefault("items", schema["additionalItems"])
-    return schema
-
-
-def _make_exact(schema: Schema, path: str) -> None:
-    """Draw in the bounds of wide types, such as int64, and refuse any other number that large."""
-    for key, value in schema.items():
-        if key in _PLAIN and any(abs(number) > _EXACT for number in _numbers(value)):
-            bound = value if isinstance(value, int | float) else 0
-            if key in ("maximum", "exclusiveMaximum") and bound > 0:
-                schema[key] = _EXACT
-            elif key in ("minimum", "exclusiveMinimum") and bound < 0:
-                schema[key] = -_EXACT
-            else:
-                raise SchemaError(f"has a number past 2^53 at {path}/{key}, which would be rounded")
-
-
-def _numbers(value: object) -> list[float]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return [number for child in value for number in _numbers(child)]
-    return [value] if isinstance(value, int | float) else []
-
-
-def _is_idle(key: str, schema: Schema) -> bool:
-    """Whether an unsupported keyword rejects nothing here."""
-    if key == "uniqueItems":
-        return not schema[key] or schema.get("maxItems") in (0, 1)
-    return key in _UNSUPPORTED and key not in ("if", "contains") and schema[key] in ({}, True)
-
-
-def _lists_its_properties(schema: Schema) -> bool:
-    if "patternProperties" in schema:
-        return "properties" not in schema and "required" not in schema
-    listed = schema.get("properties")
-    if listed is None or "minProperties" in schema:
-        return False
-    return set(_strings(schema.get("required"))) <= set(listed)
-
-
-def _check_count(schema: Schema, path: str) -> None:
-    """No grammar can keep the keys that a model coins from repeating, so those count as one."""
-    fewest = schema.get("minProperties")
-    coins_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
-    required = set(_strings(schema.get("required")))
-    if coins_keys and isinstance(fewest, int) and fewest > len(required) + 1:
-        raise SchemaError(f"uses minProperties at {path}, which cannot be enforced on free keys")
-
-
-def _with_format(schema: Schema, name: object, path: str) -> Schema:
-    if isinstance(schema.get("pattern"), str):
-        schema["pattern"] = without_lookahead(schema["pattern"])
-    types = schema.get("type", "string")
-    if not isinstance(name, str) or "string" not in (_strings(types) or [types]):
-        return schema
-    if name in ENFORCED_FORMATS:
-        schema["format"] = name
-    elif name in FORMAT_PATTERNS:
-        if pattern := FORMAT_PATTERNS[name]:
-            schema["allOf"] = [*schema.get("allOf", ()), {"pattern": f"^(?:{pattern})$"}]
-    elif not {"pattern", "enum", "const"}.intersection(schema):  # which would spell it out
-        problem = f"uses the format {name[:100]!r} at {path}, which cannot be enforced"
-        raise SchemaError(f"{problem}: give a pattern")
-    return schema
