@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 import pytest
 import transformers
@@ -45,6 +46,12 @@ def client(cluster):
 @pytest.fixture(scope="package")
 def oai(cluster):
     with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def claude(cluster):
+    with anthropic.Anthropic(base_url=cluster.url, api_key="none", max_retries=0) as client:
         yield client
 
 

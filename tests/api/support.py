@@ -85,6 +85,14 @@ def call(cluster, method, path, body=None, key=None):
         connection.close()
 
 
+def named_events(stream):
+    """The data of server-sent events, each of which must be named for its type."""
+    *events, rest = stream.split("\n\n")
+    pairs = [re.fullmatch(r"event: (.+)\ndata: (.+)", event).groups() for event in events]
+    assert not rest and all(json.loads(data)["type"] == name for name, data in pairs)
+    return [json.loads(data) for _, data in pairs]
+
+
 def metric(cluster, name):
     text = call(cluster, "GET", "/metrics", key=KEY)[1]
     return float(re.search(rf"^ftcluster_{name} (.*)", text, re.MULTILINE)[1])

@@ -13,7 +13,16 @@ from ftcluster.errors import UserError
 from ftcluster.network import Address
 from ftcluster.security import Gate, Rule, cluster_rule
 from ftcluster.v1 import admin_pb2_grpc, inference_pb2_grpc
-from ftcoord.api import dashboard, grpc_services, metrics, openai, triton
+from ftcoord.api import (
+    dashboard,
+    grpc_services,
+    messages,
+    metrics,
+    openai,
+    responses,
+    tokenization,
+    triton,
+)
 from ftcoord.api.capacity import WANTED_FILES, Capacity
 from ftcoord.api.grpc_edge import GrpcEdge
 from ftcoord.api.http import Edge, allow_origins
@@ -38,7 +47,8 @@ def add_grpc_services(server: grpc.aio.Server, service: Service) -> list[str]:
 
 
 def http_routes(service: Service) -> list[Route]:
-    return [route for api in (openai, triton, metrics, dashboard) for route in api.routes(service)]
+    apis = (openai, responses, messages, tokenization, triton, metrics, dashboard)
+    return [route for api in apis for route in api.routes(service)]
 
 
 def error_response(error: RequestError, path: str) -> Response:
@@ -48,6 +58,8 @@ def error_response(error: RequestError, path: str) -> Response:
         return dashboard.page(status)
     if f"{path}/".startswith("/v2/"):
         return JSONResponse({"error": message_of(error)}, status)
+    if f"{path}/".startswith("/v1/messages/"):
+        return JSONResponse(messages.error_body(error), status)
     return JSONResponse(openai.error_body(error), status)
 
 

@@ -31,8 +31,11 @@ class InvalidField(errors.InvalidArgument):
 class ContextExceeded(InvalidField):
     """Frameworks know this error by its code and its first words, and shorten the prompt."""
 
-    def __init__(self, field: str, problem: str, max_context: int) -> None:
+    def __init__(
+        self, field: str, problem: str, max_context: int, tokens: int | None = None
+    ) -> None:
         super().__init__(field, problem)
+        self.tokens = tokens  # in the prompt, if they were counted
         self.max_context = max_context
 
     def __str__(self) -> str:

@@ -3,15 +3,13 @@
 import codecs
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ftcluster.steps import Candidate, SampledToken
 from ftcoord.api.answer import Answer, Output
+from ftcoord.api.bodies import Json
 from ftcoord.api.openai.parameters import ChatBody, CompletionBody
 from ftcoord.checkpoints import Tokenizer
 from ftcoord.engine.request import Finish
-
-Json = dict[str, Any]
 
 _FINISH_REASONS = {None: None, Finish.END_ID: "stop", Finish.STOP: "stop", Finish.LENGTH: "length"}
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
@@ -44,7 +42,7 @@ class Choice:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b"token_id:%d" % token
 
 
-def _name(data: bytes) -> str:
+def token_name(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -84,7 +82,7 @@ class CompletionChoice(Choice):
         tokens = [*unscored, *(sample.token for sample in sampled)]
         blanks = [None] * len(unscored)
         return {
-            "tokens": [_name(self._bytes(token)) for token in tokens],
+            "tokens": [token_name(self._bytes(token)) for token in tokens],
             "token_logprobs": [*blanks, *(_finite(sample.logprob) for sample in sampled)],
             "top_logprobs": [*blanks, *map(self._top, sampled)],
             "text_offset": list(map(self._advance, tokens)),
@@ -103,7 +101,7 @@ class CompletionChoice(Choice):
     def _top(self, sample: SampledToken) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (*sample.top, Candidate(sample.token, sample.logprob)):
-            top.setdefault(_name(self._bytes(token)), _finite(logprob))
+            top.setdefault(token_name(self._bytes(token)), _finite(logprob))
         return top
 
 
@@ -121,12 +119,11 @@ class ChatChoice(Choice):
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         for call in reply.tool_calls:
-            if self._body.parallel_tool_calls or not self._calls:
-                function = {"name": call.name, "arguments": call.arguments}
-                position = {"index": self._calls} if streamed else {}
-                entry = {**position, "id": call.id, "type": "function", "function": function}
-                message.setdefault("tool_calls", []).append(entry)
-                self._calls += 1
+            function = {"name": call.name, "arguments": call.arguments}
+            position = {"index": self._calls} if streamed else {}
+            entry = {**position, "id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+            self._calls += 1
         if self._calls and not (streamed or reply.text):
             message["content"] = None
         if self._calls and choice["finish_reason"] == "stop":
@@ -145,4 +142,4 @@ class ChatChoice(Choice):
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = self._bytes(token)
-        return {"token": _name(data), "logprob": _finite(logprob), "bytes": list(data)}
+        return {"token": token_name(data), "logprob": _finite(logprob), "bytes": list(data)}

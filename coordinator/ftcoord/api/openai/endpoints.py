@@ -1,39 +1,29 @@
 """The routes, and the exchange that runs a body's requests and sends their choices."""
 
-import json
 import secrets
 import time
 from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ftcoord.api import limits
+from ftcoord.api import limits, sse
 from ftcoord.api.answer import Answer, Output
+from ftcoord.api.bodies import Json
 from ftcoord.api.intake import Intake
-from ftcoord.api.openai.choices import ChatChoice, Choice, CompletionChoice, Json
+from ftcoord.api.openai.choices import ChatChoice, Choice, CompletionChoice
 from ftcoord.api.openai.errors import error_body
-from ftcoord.api.openai.parameters import Body, ChatBody, CompletionBody
-from ftcoord.api.params import RequestParams
+from ftcoord.api.openai.parameters import ChatBody, CompletionBody, OpenAiBody
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop, run_all
 from ftcoord.engine.request import Update
 from ftcoord.errors import RequestError
 from ftcoord.service import Service
-
-AnyBody = TypeVar("AnyBody", CompletionBody, ChatBody)
-
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
-]
 
 
 def routes(service: Service) -> list[Route]:
@@ -73,10 +63,10 @@ class _Endpoints:
         return model | ({"max_model_len": self._service.max_context} if self._service.ready else {})
 
     async def completions(self, request: Request) -> "_Exchange":
-        body, each_params = await _read(request, CompletionBody)
+        body, each_params = await CompletionBody.read(request, CompletionBody.params)
         prompts = []
-        for number, params in enumerate(each_params):
-            answer = await self._intake.open(params)
+        answers = map(Answer, await self._intake.prepare_all(each_params))
+        for number, (params, answer) in enumerate(zip(each_params, answers, strict=True)):
             tokenizer = self._service.checkpoint.tokenizer
             echo = params.prompt if body.echo and isinstance(params.prompt, str) else ""
             if body.echo and tokenizer and not echo:
@@ -89,14 +79,14 @@ class _Endpoints:
         return _Exchange(self._service, body, self._head("cmpl", "text_completion", body), prompts)
 
     async def chat(self, request: Request) -> "_Exchange":
-        body, (params,) = await _read(request, ChatBody)
+        body, params = await ChatBody.read(request, ChatBody.params)
         answer = await self._intake.open(params)
         choices = [ChatChoice(i, self._service.checkpoint.tokenizer, body) for i in range(body.n)]
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = self._head("chatcmpl", kind, body)
         return _Exchange(self._service, body, head, [_Prompt(answer, choices)])
 
-    def _head(self, prefix: str, kind: str, body: Body) -> Json:
+    def _head(self, prefix: str, kind: str, body: OpenAiBody) -> Json:
         return {
             "id": f"{prefix}-{secrets.token_hex(12)}",
             "object": kind,
@@ -112,22 +102,12 @@ def _check_echoes(body: CompletionBody, prompt_tokens: int) -> None:
         raise InvalidField("n", f"must be at most {most} to echo so much")
 
 
-async def _read(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, list[RequestParams]]:
-    data = await request.body()
-
-    def parse() -> tuple[AnyBody, list[RequestParams]]:
-        body = kind.parse(data)
-        return body, body.params()
-
-    return await off_loop(len(data), parse)
-
-
 @dataclass
 class _Exchange:
     """An ASGI response. Its requests run only while it is being sent, so none can be left over."""
 
     service: Service
-    body: Body
+    body: OpenAiBody
     head: Json  # what the response and each of its chunks start with
     prompts: Sequence[_Prompt]
 
@@ -138,31 +118,32 @@ class _Exchange:
                 for prompt in self.prompts
             ]
             if self.body.stream:
-                return await self._stream(running, _Events(send))
+                return await self._stream(running, sse.EventStream(send))
             outputs = await run_all(prompt.answer.whole(updates) for prompt, updates in running)
         size = sum(a.size(a.new_tokens + len(a.prompt_logprobs) * len(c)) for a, c in self.prompts)
         content = await off_loop(size, self._whole, outputs)
+        del outputs  # only `content` is counted against the call while its client reads
         return await Response(content, media_type="application/json")(scope, receive, send)
 
     def _whole(self, outputs: Sequence[Sequence[Output]]) -> bytes:
         # Encoded a choice at a time, because one long call would hold the interpreter.
         choices = ",".join(
-            _encode(prompt.choices[output.index].write(output))
+            sse.encode(prompt.choices[output.index].write(output))
             for prompt, its_outputs in zip(self.prompts, outputs, strict=True)
             for output in its_outputs
         )
-        frame = _encode(self.head | {"usage": self._usage()})
+        frame = sse.encode(self.head | {"usage": self._usage()})
         return f'{frame[:-1]},"choices":[{choices}]}}'.encode()
 
     async def _stream(
-        self, running: Iterable[tuple[_Prompt, AsyncIterable[Update]]], events: "_Events"
+        self, running: Iterable[tuple[_Prompt, AsyncIterable[Update]]], events: sse.EventStream
     ) -> None:
         with_usage = self.body.stream_options.include_usage
-        frame = _encode(self.head | ({"usage": None} if with_usage else {}))[:-1]
+        frame = sse.encode(self.head | ({"usage": None} if with_usage else {}))[:-1]
 
         def chunk(choice: Choice, output: Output) -> str | None:
             written = choice.write(output)
-            return f'{frame},"choices":[{_encode(written)}]}}' if written else None
+            return f'{frame},"choices":[{sse.encode(written)}]}}' if written else None
 
         async def relay(prompt: _Prompt, updates: AsyncIterable[Update]) -> None:
             answer = prompt.answer
@@ -172,17 +153,18 @@ class _Exchange:
                     0 if choice.started else len(answer.prompt_logprobs)
                 )
                 if data := await off_loop(answer.size(tokens), chunk, choice, output):
-                    await events.send(data)
+                    await events.send(sse.event(data))
 
         try:
             await run_all(relay(prompt, updates) for prompt, updates in running)
             if with_usage:
-                await events.send(_encode(self.head | {"choices": [], "usage": self._usage()}))
+                usage = self.head | {"choices": [], "usage": self._usage()}
+                await events.send(sse.event(sse.encode(usage)))
         except RequestError as error:
             if not events.started:
                 raise
-            await events.send(_encode(error_body(error)))
-        await events.send("[DONE]", last=True)
+            await events.send(sse.event(sse.encode(error_body(error))))
+        await events.send(sse.event("[DONE]"), last=True)
 
     def _usage(self) -> Json:
         answers = [prompt.answer for prompt in self.prompts]
@@ -194,20 +176,3 @@ class _Exchange:
             "total_tokens": prompt_tokens + new_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in answers)},
         }
-
-
-class _Events:
-    """Server-sent events. The headers wait for the first, so an early error keeps its status."""
-
-    def __init__(self, send: Send) -> None:
-        self.started = False
-        self._send = send
-
-    async def send(self, data: str, last: bool = False) -> None:
-        if not self.started:
-            self.started = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            )
-        body = f"data: {data}\n\n".encode()
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})

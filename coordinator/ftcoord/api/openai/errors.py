@@ -1,14 +1,13 @@
 """An error, as OpenAI's APIs write it."""
 
-from typing import Any
-
+from ftcoord.api.bodies import Json
 from ftcoord.api.statuses import InvalidField, message_of, status_of
 from ftcoord.errors import RequestError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
+def error_body(error: RequestError) -> Json:
     status = status_of(error)
     return {
         "error": {
