@@ -17,7 +17,8 @@ from ftcoord.api.generation_body import GenerationBody
 from ftcoord.api.params import RequestParams
 from ftcoord.api.statuses import InvalidField
 
-Content = Annotated[str, text_parts({"text": "text"})]
+# A reference is how a client's tool search names what it found. Every tool sent is offered anyway.
+Content = Annotated[str, text_parts({"text": "text", "tool_reference": "tool_name"})]
 
 # Claude Code starts its system prompt with this line. It varies, and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
