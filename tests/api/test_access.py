@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import ftclient
 from ftcoord.api.server import client_gate, http_routes
 from ftcoord.config import Config
-from tests.api.support import KEY, TOKEN, call, connect
+from tests.api.support import KEY, TOKEN, call, connect, refusals
 from tests.support.streams import outcome
 
 DRAIN = "/ftcluster.v1.Admin/Drain"
@@ -87,7 +87,9 @@ def test_only_a_listed_origins_preflight_is_answered_and_it_needs_no_key(cluster
     answer = preflight(locked, origin)
     assert (answer.status, answer.getheader(allowed)) == (200, origin)
     assert answer.getheader("access-control-allow-headers") == "authorization,x-stainless-os"
-    assert preflight(locked, "https://chat.example.com.evil.test").getheader(allowed) is None
+    before = refusals(locked)
+    assert preflight(locked, "https://chat.example.com.other.test").getheader(allowed) is None
+    assert refusals(locked) - before == {"invalid": 1}
     assert preflight(cluster, origin).getheader(allowed) is None
 
     refused = exchange(locked, "GET", "/v1/models", origin=origin)

@@ -20,7 +20,7 @@ from tests.support.cluster import PATIENCE_S, Cluster, request, wait_for
 pytestmark = pytest.mark.slow
 
 FILES, MIB = 1024, 1 << 20
-HTTP_CALLS, GRPC_CALLS = 448, 8192  # at that many files, as docs/limits.md says
+HTTP_CALLS, GRPC_CALLS = 448, 4096  # at that many files, as docs/limits.md says
 SHORT = {"prompt": [1], "max_tokens": 3}
 HEAVY = {"prompt": [1], "max_tokens": 2000, "logprobs": 128, "ignore_eos": True}
 GENERATE = "/ftcluster.v1.Inference/Generate"
@@ -153,7 +153,7 @@ def test_a_channel_that_takes_every_grpc_call_loses_one_to_a_neighbour(small):
         for _ in range(GRPC_CALLS):
             watches.append(watch(health_pb2.HealthCheckRequest()))
             next(watches[-1])
-        with pytest.raises(grpc.RpcError, match="8192 calls are in progress"):
+        with pytest.raises(grpc.RpcError, match="4096 calls are in progress"):
             next(watch(health_pb2.HealthCheckRequest()))
         assert len(small.generate([1], max_new_tokens=3).token_ids) == 3
         assert watches[-1].code() == grpc.StatusCode.RESOURCE_EXHAUSTED

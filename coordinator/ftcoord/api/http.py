@@ -7,11 +7,10 @@ from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ftcluster.security import Gate
 from ftcoord.api.http_server import Connection
@@ -58,14 +57,16 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection: Connection = scope["state"]["connection"]
-        pool = self._pools.calls if scope["method"] == "POST" else self._pools.probes
+        has_body = scope["method"] == "POST"
+        pool = self._pools.calls if has_body else self._pools.probes
         outlet = None
         try:
             self._check_key(scope)
             with connection.busy(), suppress(ClientDisconnect):
                 async with self._calls.admit(pool, connection.peer) as call:
                     outlet = _Outlet(call, send)
-                    body = await call.read(_read_body(Request(scope, receive), call))
+                    request = Request(scope, receive)
+                    body = await call.read(_read_body(request, call)) if has_body else b""
                     await run_all([self._route(scope, body, outlet), _watch(receive)])
         except RequestError as error:
             route = next((r.path for r in self._routes if r.path_regex.match(scope["path"])), "")
@@ -140,7 +141,7 @@ async def _read_body(request: Request, call: Call) -> bytes:
 
 
 async def _watch(receive: Receive) -> None:
-    """After the body, the only message is that the exchange is over. That cancels the route."""
+    """The end of the exchange cancels the route."""
     await _until_disconnected(receive)
     raise ClientDisconnect
 
@@ -148,17 +149,3 @@ async def _watch(receive: Receive) -> None:
 async def _until_disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def allow_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
-    """Let these origins' pages call `app`. A preflight carries no key, so it is answered first."""
-    if not origins:
-        return app
-    return CORSMiddleware(
-        app,
-        allow_origins=origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        allow_private_network=True,
-        expose_headers=["retry-after"],
-    )

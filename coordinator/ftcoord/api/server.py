@@ -24,8 +24,9 @@ from ftcoord.api import (
     triton,
 )
 from ftcoord.api.capacity import WANTED_FILES, Capacity
+from ftcoord.api.cors import Cors
 from ftcoord.api.grpc_edge import GrpcEdge
-from ftcoord.api.http import Edge, allow_origins
+from ftcoord.api.http import Edge
 from ftcoord.api.http_server import HttpServer
 from ftcoord.api.limits import MAX_BODY_BYTES
 from ftcoord.api.reflection import add_reflection
@@ -80,7 +81,7 @@ class ApiServer:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self.capacity = Capacity.of(linux.raise_file_limit(WANTED_FILES))
+        self.capacity = Capacity.of(service.config, linux.raise_file_limit(WANTED_FILES))
         self._gate = client_gate(service.config)
         self._ready = False
         self._http: HttpServer | None = None
@@ -125,7 +126,7 @@ class ApiServer:
         ]
         pools = Pools(Pool(capacity.http_calls), Pool(capacity.probes))
         edge = Edge(routes, error_response, self._gate, pools, service)
-        app = allow_origins(edge, service.config.cors_origins)
+        app = Cors(edge, service) if service.config.cors_origins else edge
         self._http = HttpServer(app, service, capacity.http_connections)
         self.http_address = self._http.start(address)
 
