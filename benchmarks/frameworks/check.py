@@ -177,7 +177,8 @@ def check(name: str, model: str) -> bool:
     except Exception as error:
         print(f"{name:14} FAILED  {type(error).__name__}: {error}")
         return False
-    passed = person == Person(name="Ada", age=36) and bool(cities) and DEGREES in (answer or "")
+    is_ada = isinstance(person, Person) and (person.name, person.age) == ("Ada", 36)
+    passed = is_ada and bool(cities) and DEGREES in (answer or "")
     print(f"{name:14} {'ok' if passed else 'WRONG':7} {person!r}, {cities}, {answer!r}", flush=True)
     return passed
 

@@ -64,6 +64,11 @@ def say(tokenizer, *pieces):
     return {"logit_bias": bias, "presence_penalty": 1e6, "temperature": 0}
 
 
+def no_thinking(tokenizer):
+    """A logit_bias for a constrained chat: a random model that begins to think never stops."""
+    return dict.fromkeys(tokenizer.encode("\n<think><", add_special_tokens=False), -50)
+
+
 def connect(cluster):
     host = cluster.settings["http"]
     if tls := cluster.settings.get("tls"):

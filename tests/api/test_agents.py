@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.api.support import HELLO, call
+from tests.api.support import HELLO, call, no_thinking
 
 
 class Trip(pydantic.BaseModel):
@@ -32,19 +32,19 @@ class Turn(NamedTuple):
 
 
 class ChatApi:
-    def __init__(self, oai, claude, stream):
-        self.client, self.stream = oai.chat.completions, stream
+    def __init__(self, oai, claude, stream, extra):
+        self.client, self.stream, self.extra = oai.chat.completions, stream, extra
 
     def tools(self, forced):
         choice = {"type": "function", "function": {"name": "book"}} if forced else "auto"
-        tool = {"type": "function", "function": BOOK | {"strict": True}}
+        tool = {"type": "function", "function": BOOK | {"strict": forced}}
         return {"tools": [tool], "tool_choice": choice}
 
     def result(self, call_id, text):
         return {"role": "tool", "tool_call_id": call_id, "content": text}
 
     def ask(self, system, messages, most, output=None, **body):
-        body |= {"model": "tiny", "max_tokens": most, "extra_body": GREEDY}
+        body |= {"model": "tiny", "max_tokens": most, "extra_body": self.extra}
         body |= {"messages": [{"role": "system", "content": system}, *messages]}
         body |= {"response_format": output} if output else {}
         if self.stream:
@@ -63,8 +63,8 @@ class ChatApi:
 
 
 class ResponsesApi:
-    def __init__(self, oai, claude, stream):
-        self.client, self.stream = oai.responses, stream
+    def __init__(self, oai, claude, stream, extra):
+        self.client, self.stream, self.extra = oai.responses, stream, extra
 
     def tools(self, forced):
         choice = {"type": "function", "name": "book"} if forced else "auto"
@@ -74,7 +74,7 @@ class ResponsesApi:
         return {"type": "function_call_output", "call_id": call_id, "output": text}
 
     def ask(self, system, messages, most, output=None, **body):
-        body |= {"model": "tiny", "max_output_tokens": most, "extra_body": GREEDY}
+        body |= {"model": "tiny", "max_output_tokens": most, "extra_body": self.extra}
         body |= {"instructions": system, "input": messages}
         body |= {"text_format": output} if output else {}
         if self.stream:
@@ -92,8 +92,8 @@ class ResponsesApi:
 
 
 class MessagesApi:
-    def __init__(self, oai, claude, stream):
-        self.client, self.stream = claude.messages, stream
+    def __init__(self, oai, claude, stream, extra):
+        self.client, self.stream, self.extra = claude.messages, stream, extra
 
     def tools(self, forced):
         tool = {"name": "book", "description": "Book it", "input_schema": SCHEMA, "strict": True}
@@ -106,7 +106,12 @@ class MessagesApi:
 
     def ask(self, system, messages, most, output=None, **body):
         billing = f"x-anthropic-billing-header: cc_version=2.1; cch={secrets.token_hex(3)};"
-        body |= {"model": "tiny", "max_tokens": most, "messages": messages, "extra_body": GREEDY}
+        body |= {
+            "model": "tiny",
+            "max_tokens": most,
+            "messages": messages,
+            "extra_body": self.extra,
+        }
         body |= {"system": [{"type": "text", "text": text} for text in (billing, system)]}
         body |= {"output_format": output} if output else {}
         if self.stream:
@@ -131,8 +136,8 @@ def stream(request):
 
 
 @pytest.fixture(params=[ChatApi, ResponsesApi, MessagesApi])
-def api(request, oai, claude, stream):
-    return request.param(oai, claude, stream)
+def api(request, oai, claude, stream, tokenizer):
+    return request.param(oai, claude, stream, GREEDY | {"logit_bias": no_thinking(tokenizer)})
 
 
 def test_output_is_parsed_into_the_users_own_class(api):
@@ -181,9 +186,9 @@ TRIP = r'\s*\{\s*"city"\s*:\s*"(Paris|Rome)"\s*,\s*"by_train"\s*:\s*(true|false)
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, TRIP),
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, TRIP),
-        ({"response_format": {"type": "json_object"}, "logit_bias": {ord("}"): 99}}, r"\s*\{\}\s*"),
+        ({"response_format": {"type": "json_object"}}, r"\s*\{\}\s*"),
         (
-            {"structured_outputs": {"json_object": True}, "logit_bias": {ord("}"): 99}},
+            {"structured_outputs": {"json_object": True}},
             r"\s*\{\}\s*",
         ),
         ({"structured_outputs": {"json": SCHEMA}}, TRIP),
@@ -199,9 +204,12 @@ TRIP = r'\s*\{\s*"city"\s*:\s*"(Paris|Rome)"\s*,\s*"by_train"\s*:\s*(true|false)
         ({"grammar": LARK}, "no|yes!"),
     ],
 )
-def test_each_servers_name_for_a_constraint_holds_the_output(cluster, path, constraint, pattern):
+def test_each_servers_name_for_a_constraint_holds_the_output(
+    cluster, tokenizer, path, constraint, pattern
+):
     given = {"messages": HELLO} if path == CHAT else {"prompt": "go"}
-    body = given | constraint | {"max_tokens": 400, "seed": 1}
+    bias = no_thinking(tokenizer) | {ord("{"): 50, ord("}"): 50}  # any object is then an empty one
+    body = given | constraint | {"max_tokens": 400, "seed": 1, "logit_bias": bias}
     status, answer = call(cluster, "POST", path, body)
     assert status == 200, answer
     [choice] = answer["choices"]
@@ -209,7 +217,7 @@ def test_each_servers_name_for_a_constraint_holds_the_output(cluster, path, cons
     assert choice["finish_reason"] == "stop"
 
 
-def test_only_an_allowed_tool_is_called(oai):
+def test_only_an_allowed_tool_is_called(oai, tokenizer):
     tools = [{"type": "function", "function": BOOK | {"name": n, "strict": True}} for n in "abc"]
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "b"}}]}
     completion = oai.chat.completions.create(
@@ -218,6 +226,8 @@ def test_only_an_allowed_tool_is_called(oai):
         tools=tools,
         tool_choice={"type": "allowed_tools", "allowed_tools": allowed},
         parallel_tool_calls=False,
+        logit_bias=no_thinking(tokenizer),
+        seed=1,
         n=4,
     )
     assert [c.message.tool_calls[0].function.name for c in completion.choices] == ["b"] * 4

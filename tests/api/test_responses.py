@@ -8,7 +8,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.api.support import HELLO, QWEN_CALL, WEATHER, call, named_events, say
+from tests.api.support import HELLO, QWEN_CALL, WEATHER, call, named_events, no_thinking, say
 
 PATH, END = "/v1/responses", "<|end|>"
 TOOL = {"type": "function", **WEATHER}
@@ -85,7 +85,7 @@ def test_the_items_of_a_history_become_the_turns_of_a_chat(cluster, oai):
     assert response.usage.input_tokens == call(cluster, "POST", "/tokenize", body)[1]["count"]
 
 
-def test_a_call_keeps_its_namespace(oai):
+def test_a_call_keeps_its_namespace(oai, tokenizer):
     group = {"type": "namespace", "name": "mcp", "description": ""}
     tool = TOOL | {"strict": True, "parameters": {"type": "object", "additionalProperties": False}}
     [called] = oai.responses.create(
@@ -93,15 +93,19 @@ def test_a_call_keeps_its_namespace(oai):
         tools=[group | {"tools": [tool]}],
         tool_choice="required",
         parallel_tool_calls=False,
+        extra_body={"logit_bias": no_thinking(tokenizer), "seed": 1},
     ).output
     assert (called.type, called.namespace, called.name) == ("function_call", "mcp", "weather")
 
 
-def test_a_custom_tool_is_called_with_plain_text(cluster):
+def test_a_custom_tool_is_called_with_plain_text(cluster, tokenizer):
     body = {"input": "go", "tools": [{"type": "custom", "name": "patch"}]}
     body |= {"tool_choice": {"type": "custom", "name": "patch"}, "temperature": 0}
     # An X wherever one may come, until the penalty puts it below the closing quote.
-    body |= {"logit_bias": {ord("X"): 2500, ord('"'): 900}, "frequency_penalty": 100}
+    body |= {
+        "logit_bias": no_thinking(tokenizer) | {ord("X"): 2500, ord('"'): 2000},
+        "frequency_penalty": 100,
+    }
     *_, last = map(EVENT.validate_python, streamed(cluster, body))
     [called] = last.response.output
     assert (called.type, called.name, set(called.input)) == ("custom_tool_call", "patch", {"X"})

@@ -168,7 +168,7 @@ class _Model:
         if not ids:
             raise InvalidField(field, "is empty")
         if len(ids) + (params.max_new_tokens != 0) > self._max_context:
-            raise ContextExceeded(field, f"has {len(ids)} tokens", self._max_context)
+            raise ContextExceeded(field, f"has {len(ids)} tokens", self._max_context, len(ids))
         # A tokenizer can know more ids than its model does.
         check_ids(field, ids, self._vocab_size)
         if params.prompt_logprobs and len(ids) * params.top_logprobs > limits.MAX_PROMPT_CANDIDATES:
