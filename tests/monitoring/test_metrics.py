@@ -176,6 +176,10 @@ def test_a_failover_moves_the_stage_label_to_the_spare(cluster):
     assert lost.name not in layers
     assert sum(layers.values()) == 4
     assert any(("worker_layers", stage, SPARE) in after for stage in "01")
+    members = {key[1:] for key in after if key[0] == "worker_replica_info"}
+    assert members == {("0", str(worker.stage), worker.name) for worker in cluster.stages()}
+    assert after["replica_ready", "0"] == 1
+    assert after["replica_kv_capacity_blocks", "0"] == after["kv_capacity_blocks",] > 0
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(cluster):
