@@ -169,6 +169,7 @@ def test_it_outlives_the_coordinator_says_how_workers_join_and_shows_replicas(pa
     expect_health(pages, "Not ready")
 
     for page in pages:
+        expect(page.locator("#reason")).to_have_text(re.compile("0 of 2 workers are here$"))
         expect(page.locator("#join")).to_be_in_viewport(ratio=1)
         page.locator("#join button").click()
         assert pasted(page) == f"FT_COORDINATOR={cluster.settings['cluster_listen']} ftworker"

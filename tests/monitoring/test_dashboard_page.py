@@ -258,6 +258,14 @@ def test_replicas_and_quarantine_show_and_a_coordinator_may_know_of_neither(page
     expect(page.locator(".replica").last.locator(".name")).to_have_text(["b"])
     expect(page.locator(".quarantine:visible")).to_have_text(["quarantined for 42 s"])
 
+    # A failover between two polls is an outage only if no replica served right through it.
+    server.status = server.status | {"failovers": 1}
+    expect(page.locator("#failovers")).to_have_text("1")
+    page.evaluate("document.querySelector('#outages').removeAttribute('d')")  # until it is redrawn
+    expect(page.locator("#outages")).to_have_attribute("d", "")
+    server.status = server.status | {"failovers": 2, "replicas": [ready | {"epoch": 7}]}
+    expect(page.locator("#outage-key")).to_be_visible()
+
     server.unknown_fields = ("replicas", "join_command", "replica", "quarantine_s")
     server.status = {"reason": "loading", "workers": [worker("old", stage=0), worker("spare")]}
     expect(page.locator(".name")).to_have_text(["old"])

@@ -13,7 +13,8 @@ function record(status, missed) {
   status.time = seconds();
   // An outage can begin and end between two polls. The count of failovers still shows it.
   const failedOver = before && Number(status.failovers) > Number(before.failovers);
-  status.down = !status.ready || (failedOver && (before.replicas ?? []).filter((r) => r.ready).length < 2);
+  const servedOn = ({ epoch }) => before.replicas?.some((replica) => replica.ready && replica.epoch === epoch);
+  status.down = !status.ready || (failedOver && !status.replicas?.some(servedOn));
   // No rate reaches back past an outage, since it would spread tokens over a time that had none.
   status.follows = before?.ready && !status.down && !missed;
   status.late = !before || missed || status.time - before.time > STALE_S;

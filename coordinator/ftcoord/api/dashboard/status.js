@@ -25,13 +25,19 @@ function drawHealth(label, tone, reason, { stale = false, command = "" } = {}) {
   $("#cluster").classList.toggle("stale", stale);
 }
 
+/** The command that joins a worker gets a box of its own, so the reason need not spell it. */
+function drawNotReady({ reason, workers, join_command }) {
+  const loading = workers.some((worker) => stateOf(worker) === "loading");
+  const command = loading ? "" : join_command;
+  const clauses = reason.split("; ").filter((clause, index) => !(index && command && clause.includes(command)));
+  drawHealth("Not ready", "warn", `Not ready: ${clauses.join("; ")}`, { command });
+}
+
 function draw(status) {
   document.title = `${status.model} · ftcluster`;
   write($("#model"), status.model);
-  const command = status.join_command ?? "";
-  const wantsWorkers = !status.workers.some((worker) => stateOf(worker) === "loading");
   if (status.ready) drawHealth("Ready", "good", "");
-  else drawHealth("Not ready", "warn", `Not ready: ${status.reason}`, { command: wantsWorkers ? command : "" });
+  else drawNotReady(status);
   drawFigures(status);
   drawPipelines(status);
   fill($("#events"), "#event", status.events.toReversed(), (item, event) => {
