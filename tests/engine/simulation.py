@@ -20,7 +20,7 @@ from ftcoord.engine.jobs import Call
 from ftcoord.engine.placement import Capacity
 from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.request import Request
-from ftcoord.errors import Internal, RequestError, ResourceExhausted
+from ftcoord.errors import Internal, InvalidArgument, RequestError, ResourceExhausted
 from tests.engine import symbolic
 from tests.engine.fleet import Defect, Fleet
 from tests.engine.symbolic import POISON
@@ -212,8 +212,13 @@ class Simulation:
             n=rng.randint(1, width) if width > 1 else rng.choice([1, 1, 3]),
             beam_width=width,
         )
-        self.clients.append(client := Client(request))
-        client.state = self.engine.submit(request, client.hear, call)
+        client = Client(request)
+        try:
+            client.state = self.engine.submit(request, client.hear, call)
+        except InvalidArgument:
+            assert self.faults["shrink"] and width > 1, "only a lack of recurrent states refuses"
+            return
+        self.clients.append(client)
         if rng.random() < 0.3:
             queue = "cancel", id(client)
             for _ in range(rng.randrange(30)):

@@ -272,8 +272,8 @@ class Control:
             return []
 
     def _hold_requests(self, layouts: Sequence[Layout]) -> bool:
-        contexts = [layout.placement.context for layout in layouts]
-        return bool(layouts) and max(contexts) >= self._engine.longest_request
+        placements = [layout.placement for layout in layouts]
+        return any(self._engine.would_fit(each.context, each.slots) for each in placements)
 
     def _release_spares(self) -> None:
         for worker in self.roster.workers:

@@ -57,10 +57,12 @@ class Engine:
     def has_suspects(self) -> bool:
         return self._suspects.on_trial(self.schedulers.values())
 
-    @property
-    def longest_request(self) -> int:
-        """The context below which a request that has been accepted would fail."""
-        return max(map(_context_needed, self.requests), default=0)
+    def would_fit(self, context: int, slots: int) -> bool:
+        """Whether a pipeline of this size could finish every request that has been accepted."""
+        return all(
+            _context_needed(state) <= context and not state.request.beam_width > slots > 0
+            for state in self.requests
+        )
 
     def submit(
         self, request: Request, listener: Listener, call: Call | None = None
