@@ -126,9 +126,7 @@ class Fleet:
     def prepare(self, plan, assignment):
         def prepare(process):
             if self._works(process, "prepare"):
-                self._tell(
-                    process, partial(self.control.plans.prepared, process.worker, plan.epoch)
-                )
+                self._tell(process, partial(self.control.prepared, process.worker, plan.epoch))
 
         self._order(assignment.worker, prepare)
 
@@ -217,7 +215,7 @@ class Fleet:
             takes_activations=assignment.stage > 0,
             slots=placement.slots,
         )
-        answer = partial(self.control.plans.assigned, process.worker, plan.epoch, blocks)
+        answer = partial(self.control.assigned, process.worker, plan.epoch, blocks)
         self._tell(process, answer)
 
     def _receive(self, process, step):

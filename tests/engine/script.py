@@ -37,7 +37,7 @@ class Script:
         self.engine = Engine(Policy(max_running, 4, True, False), self.placer.context)
         policy = ReplicaPolicy(self.placer, stages, replicas, join_command="JOIN")
         self.workers, self.lines, self.events, self.now, self.computed = {}, [], [], 0.0, 0
-        self._owed, self._steps = [], []
+        self._owed, self._steps, self.real_blocks = [], [], {}
         self.control = Control(self.engine, policy, self, Timeouts(1, 100), 1, self.events.append)
         for name in workers:
             self.join(name)
@@ -59,8 +59,8 @@ class Script:
     def memory_for(self, blocks, layers=range(LAYERS)):
         return self.placer.weight_bytes(Role(layers)) + self.placer.kv_bytes(layers, blocks)
 
-    def join(self, name, memory=ROOMY, speed=1e6, holds=None):
-        self.workers[name] = Worker(name, Capacity(memory, speed, speed), holds=holds)
+    def join(self, name, memory=ROOMY, speed=1e6, **fields):
+        self.workers[name] = Worker(name, Capacity(memory, speed, speed), **fields)
         self.control.joined(self.workers[name])
 
     def lose(self, name, *, crashed=True):
@@ -105,11 +105,14 @@ class Script:
 
     def prepare(self, plan, assignment):
         worker = assignment.worker
-        self._owe("prepare", worker, lambda: self.control.plans.prepared(worker, plan.epoch))
+        self._owe("prepare", worker, lambda: self.control.prepared(worker, plan.epoch))
 
     def assign(self, plan, assignment):
-        worker, plans = assignment.worker, self.control.plans
-        self._owe("assign", worker, lambda: plans.assigned(worker, plan.epoch, plan.blocks))
+        worker, control = assignment.worker, self.control
+        most = self.real_blocks.get(worker.name, plan.blocks)
+        self._owe(
+            "assign", worker, lambda: control.assigned(worker, plan.epoch, min(plan.blocks, most))
+        )
 
     def step(self, worker, step):
         if step.number:

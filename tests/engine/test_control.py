@@ -292,3 +292,62 @@ def test_a_worker_that_returns_with_its_layers_is_used_or_released():
     s.join("a", holds=Role(range(4)))
     s.answer()
     assert s.serving() == ["ab"]
+
+
+@pytest.mark.parametrize(("reserves_kv", "early"), [(True, False), (False, True)])
+def test_a_successor_on_the_same_device_loads_early_only_if_both_fit(reserves_kv, early):
+    s = Script()
+    memory, device = (
+        4 * s.memory_for(blocks=256),
+        {"shared_memory": "x", "reserves_kv": reserves_kv},
+    )
+    s.join("a", memory, **device)
+    s.answer()
+    s.join("b", memory, **device)
+    s.said()
+    s.leave("a", insist=False)
+    s.answer(kinds=["prepare"])
+    assert s.said() == ["prepare b", *([] if early else ["release a"]), "assign b"]
+    assert s.control.ready == early
+
+
+def test_a_drain_fails_if_the_successor_turns_out_to_have_too_few_blocks():
+    s = Script("ab")
+    heard, s.real_blocks["b"] = s.submit(prompt=3000), 100
+    s.leave("a", insist=False)
+    s.answer()
+    assert "refuse without a: the KV cache is too small for a running request" in s.said()
+    s.compute()
+    assert (heard.finished, s.serving()) == (1, ["a"])
+
+
+def test_a_drain_that_fails_cuts_no_stream_short():
+    s = Script("a")
+    s.join("small", s.memory_for(blocks=20))
+    heard = s.submit(prompt=300, new_tokens=None)
+    s.leave("a", insist=False)
+    s.compute(most=50)
+    s.answer()
+    assert s.said()[-1].startswith("refuse without a")
+    s.compute()
+    assert heard.tokens == 4096 - 300
+
+
+def test_ranks_whose_collective_keeps_failing_give_way_to_spares():
+    s = Script("abcd", ranks=2)
+    while s.serving() == ["ab"]:
+        s.control.link_failed(max(s.engine.schedulers), s.workers["a"], None, "lost touch")
+        s.answer()
+        s.wait(0.5)
+        s.answer()
+    assert s.serving() == ["cd"] and s.now < 5
+
+
+def test_a_rank_is_not_blamed_for_partners_that_crash():
+    s = Script("abcd", ranks=2)
+    for partner in "bc":
+        s.control.link_failed(max(s.engine.schedulers), s.workers["a"], None, "lost touch")
+        s.lose(partner)
+        s.answer()
+        s.wait(2)
+    assert [s.control.roster.failures(s.workers[name]) for name in "abc"] == [0, 1, 1]

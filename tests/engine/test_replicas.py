@@ -137,3 +137,39 @@ def test_the_queue_is_full_at_max_queued_calls():
         s.submit()
     with pytest.raises(ResourceExhausted, match="max_queued is 4"):
         s.submit()
+
+
+@pytest.mark.parametrize("how", ["drain", "crash"])
+def test_a_long_request_waits_for_the_replica_that_will_hold_it_while_others_go_on(how):
+    s = Script("ab", replicas=2)
+    long = s.submit(prompt=3500)
+    s.lose("b")
+    s.join("small", s.memory_for(blocks=150))
+    s.answer()
+    s.join("c")
+    if how == "drain":
+        s.leave("a", insist=False)
+    else:
+        s.lose("a")
+    short = s.submit()
+    s.compute(most=3)
+    assert not (long.error or short.error)
+    s.answer()
+    s.compute()
+    assert (long.finished, short.finished, sorted(s.serving())) == (1, 1, ["c", "small"])
+
+
+def test_a_tiny_worker_does_not_lengthen_a_pipeline_at_the_cost_of_its_context():
+    s = Script("ab", stages=2)
+    s.lose("b")
+    s.join("tiny", s.memory_for(blocks=20, layers=range(1)))
+    s.answer()
+    assert (s.serving(), s.engine.max_context) == (["a"], 4096)
+
+
+def test_workers_that_join_one_by_one_make_replicas_of_the_stated_length():
+    s = Script(stages=2, replicas="auto")
+    for name in "abcdef":
+        s.join(name)
+        s.answer()
+    assert s.serving() == ["ab", "cd", "ef"]

@@ -148,9 +148,9 @@ class Cluster:
                 member.heard.set()
             case "prepared":
                 member.rendezvous_port = message.prepared.rendezvous_port
-                control.plans.prepared(worker, message.prepared.epoch)
+                control.prepared(worker, message.prepared.epoch)
             case "assigned":
-                control.plans.assigned(worker, message.assigned.epoch, message.assigned.blocks)
+                control.assigned(worker, message.assigned.epoch, message.assigned.blocks)
             case "link_failed":
                 failure = message.link_failed
                 peer = self.members.by_name.get(failure.peer)

@@ -60,6 +60,7 @@ class Members:
         worker = Worker(
             hello.name, capacity, hello.host, hello.hardware, hello.shared_memory, holds
         )
+        worker.reserves_kv = hello.device != "cpu"
         member = self.by_name[hello.name] = Member(hello, worker)
         return member
 

@@ -13,7 +13,7 @@ def describe(
     engine: Engine, control: Control, members: Members, placer: Placer
 ) -> admin.ClusterStatus:
     plans = _shown(control)
-    replicas = [_replica(engine, control, plan) for plan in plans]
+    replicas = [_replica(engine, plan) for plan in plans]
     status = admin.ClusterStatus(
         max_context=engine.max_context,
         epoch=max((plan.epoch for plan in plans), default=0),
@@ -58,12 +58,12 @@ def _shown(control: Control) -> list[Plan]:
     return [shown[replica] for replica in sorted(shown)]
 
 
-def _replica(engine: Engine, control: Control, plan: Plan) -> admin.ReplicaStatus:
+def _replica(engine: Engine, plan: Plan) -> admin.ReplicaStatus:
     replica = admin.ReplicaStatus(
         index=plan.replica,
         ready=plan.serving,
         epoch=plan.epoch,
-        max_context=control.plans.context_of(plan),
+        max_context=plan.context,
     )
     if scheduler := engine.schedulers.get(plan.epoch):
         replica.running = scheduler.running_sequences

@@ -6,6 +6,7 @@ those who are here. plans.py has a plan's phases, and deadlines.py their deadlin
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,9 +15,9 @@ from ftcluster.steps import StepResult, Stop
 from ftcoord.engine.deadlines import Deadlines, DeadLink, Hung, Pulse
 from ftcoord.engine.engine import Engine
 from ftcoord.engine.jobs import Job
-from ftcoord.engine.layout import Layout, Worker
+from ftcoord.engine.layout import Group, Layout, Worker
 from ftcoord.engine.placement import DoesNotFit
-from ftcoord.engine.plans import Orders, Phase, Plan, Plans
+from ftcoord.engine.plans import Orders, Plan, Plans
 from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.roster import Roster
 from ftcoord.errors import Unavailable
@@ -30,11 +31,12 @@ class Timeouts(NamedTuple):
     recovery_s: float
 
 
-class _Echo(NamedTuple):
-    """The jobs in flight when a link broke. A crash's news often comes by the link first."""
+class _LinkFailure(NamedTuple):
+    """Its cause is open for a while, since news of a crash often comes by a link first."""
 
     flying: list[Job]
-    workers: frozenset[Worker]
+    workers: frozenset[Worker]  # of the plan
+    ranks: Group  # whose collective failed. They are at fault if no worker turns out to be lost.
     until: float
 
 
@@ -51,7 +53,7 @@ class Control:
         self._engine, self._policy, self._orders = engine, policy, orders
         self._timeouts, self._note = timeouts, note
         self.roster = Roster(timeouts.failure_s)
-        self.plans = Plans(engine, policy.placer, orders, first_epoch, self._entered)
+        self.plans = Plans(engine, policy.placer, orders, first_epoch, self._release_spares)
         self._deadlines = Deadlines(
             engine, policy.placer, self.plans, self.roster, timeouts.failure_s
         )
@@ -61,7 +63,7 @@ class Control:
         self._progressed_at = self._failed_at = -math.inf
         self._reconsider_at = math.inf
         self._finishing = False  # only workers that are leaving can serve
-        self._echoes: list[_Echo] = []
+        self._unexplained: list[_LinkFailure] = []
         self._shortfall = self._last_failure = ""
         self._replan()
 
@@ -95,17 +97,16 @@ class Control:
 
     def tick(self, now: float) -> None:
         elapsed_s, self._now = now - self._now, now
-        self._echoes = [echo for echo in self._echoes if echo.until > now]
+        blamed = self._blame_ranks()
         eased = self.roster.tick(
-            now, desperate=not self.plans.by_epoch, on_trial=self._engine.has_suspects
+            now, no_plan=not self.plans.by_epoch, on_trial=self._engine.has_suspects
         )
         for plan in self.plans:
             if plan.epoch in self.plans.by_epoch:
                 self._miss(plan, self._deadlines.check(plan, elapsed_s))
-        if eased or self._reconsider_at <= now:
+        if blamed or eased or self._reconsider_at <= now:
             self._replan()
-        if not self.ready:
-            self._give_up_waiting(elapsed_s)
+        self._give_up_waiting(elapsed_s)
 
     def joined(self, worker: Worker) -> None:
         self.roster.add(worker, settle=self._policy.waits_for_more(len(self.roster.workers) + 1))
@@ -120,14 +121,30 @@ class Control:
         if self._deadlines.hear(worker, pulse):
             self._progressed_at = self._now
 
+    def prepared(self, worker: Worker, epoch: int) -> None:
+        self._reconsider(epoch)
+        self.plans.prepared(worker, epoch)
+
+    def assigned(self, worker: Worker, epoch: int, blocks: int) -> None:
+        plan = self.plans.by_epoch.get(epoch)
+        if plan and worker in plan.awaited and blocks < plan.blocks:
+            self.plans.shrink(plan, worker, blocks)
+            self._replan()
+        self._reconsider(epoch)
+        self.plans.assigned(worker, epoch)
+
     def on_result(self, result: StepResult) -> None:
-        if not result.number:
-            self.plans.probed(result.epoch)
-            if self.ready:
-                self._replan()  # what was a demand is now a wish, and spares can be released
-        elif plan := self.plans.by_epoch.get(result.epoch):
+        if (plan := self.plans.by_epoch.get(result.epoch)) is None:
+            return
+        if result.number:
             plan.quiet_s = 0.0
             self._engine.on_result(result)
+            return
+        self.plans.probed(plan)
+        self.has_served, self._last_failure = True, ""
+        which = "" if self._policy.replicas == 1 else f"replica {plan.replica} is "
+        self._note(f"{which}ready: {plan.layout}, with a context of {plan.context} tokens")
+        self._replan()  # which ends the plans that it replaces
 
     def lost(self, worker: Worker, cause: str, *, crashed: bool) -> None:
         """Only a crash points at the requests in flight. Silence says nothing of them."""
@@ -135,9 +152,9 @@ class Control:
             return
         self.roster.failed(worker)
         flying = self._lose(worker, cause)
-        for echo in [echo for echo in self._echoes if worker in echo.workers]:
-            self._echoes.remove(echo)
-            flying = flying or echo.flying
+        for failure in [each for each in self._unexplained if worker in each.workers]:
+            self._unexplained.remove(failure)
+            flying = flying or failure.flying
         if crashed:
             for name in self._engine.blame(flying, worker.name):
                 self.roster.pardon(name)
@@ -149,12 +166,9 @@ class Control:
             return
         if target:
             self.roster.break_link(source, target, cause, harmful=plan.committed)
-        elif not plan.serving:  # any of the ranks may be the one that keeps them apart
-            for rank in plan.layout.group_of(source):
-                self.roster.failed(rank)
-        flying = self._fail([plan], cause)
-        until = self._now + self._timeouts.failure_s
-        self._echoes.append(_Echo(flying, plan.layout.workers, until))
+        ranks = () if target else plan.layout.group_of(source)
+        flying, until = self._fail([plan], cause), self._now + self._timeouts.failure_s
+        self._unexplained.append(_LinkFailure(flying, plan.layout.workers, ranks, until))
         self._replan()
 
     def drain(self, worker: Worker, *, insist: bool) -> None:
@@ -166,14 +180,24 @@ class Control:
         else:
             self._replan()
 
-    def _entered(self, plan: Plan) -> None:
-        if plan.phase is Phase.ASSIGNING:
-            self._release_spares()
-        elif plan.serving:
-            self.has_served, self._last_failure = True, ""
-            context = self.plans.context_of(plan)
-            which = "" if self._policy.replicas == 1 else f"replica {plan.replica} is "
-            self._note(f"{which}ready: {plan.layout}, with a context of {context} tokens")
+    def _reconsider(self, epoch: int) -> None:
+        """A request with no stated length may have outgrown a plan that is about to take over."""
+        plan = self.plans.by_epoch.get(epoch)
+        last_chance = plan and not plan.committed and len(plan.awaited) == 1
+        if last_chance and not self._hold_requests([p.layout for p in self.plans if p.wanted]):
+            self._replan()
+
+    def _blame_ranks(self) -> bool:
+        expired = [each for each in self._unexplained if each.until <= self._now]
+        ranks = {rank for each in expired for rank in each.ranks if rank in self.roster.workers}
+        self._unexplained = [
+            each
+            for each in self._unexplained
+            if each not in expired and ranks.isdisjoint(each.ranks)
+        ]
+        for rank in ranks:
+            self.roster.failed(rank)
+        return bool(ranks)
 
     def _miss(self, plan: Plan, fault: Hung | DeadLink | None) -> None:
         match fault:
@@ -221,32 +245,37 @@ class Control:
         self._replan()
 
     def _replan(self) -> None:
-        self._reconsider_at = math.inf
         healthy = self._choose_or_refuse_drains()
-        tiers = self.roster.last_resorts(in_use=self.plans)
         self._finishing = bool(self.roster.leaving) and not healthy
         self._engine.hold(self._finishing)
-
-        preferred = layouts = healthy
-        while not self._hold_requests(layouts) and (workers := next(tiers, None)):
-            layouts = self._choose(workers)
-            preferred = preferred or layouts
-        if not self._hold_requests(layouts):
-            # A change that can wait must not fail a request.
-            layouts = [plan.layout for plan in self.plans if plan.serving] or preferred
-        if preferred and layouts is not preferred:
-            self._reconsider_at = self._now + _RECONSIDER_S
-        contexts = [layout.placement.context for layout in preferred]
-        self._engine.limit_context(min(contexts, default=math.inf))
+        preferred, safe = self._fall_back(healthy)
+        # A change that can wait must not fail a request.
+        layouts = safe or [plan.layout for plan in self.plans if plan.serving] or preferred
+        deferred = bool(preferred) and layouts != preferred
+        self._reconsider_at = self._now + _RECONSIDER_S if deferred else math.inf
+        self._engine.expect([layout.placement.context for layout in (*preferred, *layouts)])
         self.plans.steer(layouts)
 
         if self.ready:
             self._release_spares()
-            if not self._advised and (advice := self._policy.advice(self.roster.healthy, layouts)):
-                self._advised = True
-                self._note(advice)
+            self._advise(layouts)
         elif not (layouts or self.roster.settling or self.roster.broken_links):
             self._note(self._shortfall)
+
+    def _fall_back(self, healthy: list[Layout]) -> tuple[list[Layout], list[Layout]]:
+        """As last resorts are added: the first layouts that fit, and that hold the requests too."""
+        others = map(self._choose, self.roster.last_resorts(in_use=self.plans))
+        preferred: list[Layout] = []
+        for layouts in itertools.chain([healthy], others):
+            preferred = preferred or layouts
+            if self._hold_requests(layouts):
+                return preferred, layouts
+        return preferred, []
+
+    def _advise(self, layouts: list[Layout]) -> None:
+        if not self._advised and (advice := self._policy.advice(self.roster.healthy, layouts)):
+            self._advised = True
+            self._note(advice)
 
     def _choose_or_refuse_drains(self) -> list[Layout]:
         """The layouts of the healthy workers. A drain that they cannot make up for is refused."""
@@ -284,10 +313,12 @@ class Control:
     def _give_up_waiting(self, elapsed_s: float) -> None:
         """Past the timeout, a request waits only for an attempt that progresses, until it fails."""
         timeout_s = self._timeouts.recovery_s
-        progressing = self.plans.by_epoch and self._now - self._progressed_at < timeout_s
-        for state in list(self._engine.requests):
+        loading = any(not plan.serving for plan in self.plans)
+        progressing = loading and self._now - self._progressed_at < timeout_s
+        for state in self._engine.stranded():
             state.stalled_s += elapsed_s
-            expired_at = self._now - (state.stalled_s - timeout_s)
-            if expired_at <= self._now and not (progressing and self._failed_at < expired_at):
-                message = f"no pipeline for {timeout_s:g} s: {self.reason}"
-                self._engine.fail(state, Unavailable(message))
+            overdue_s = state.stalled_s - timeout_s
+            failed_since = self._now - self._failed_at <= overdue_s
+            if overdue_s >= 0 and (failed_since or not progressing):
+                reason = self.reason or "none that stands holds this request's context"
+                self._engine.fail(state, Unavailable(f"no pipeline for {timeout_s:g} s: {reason}"))

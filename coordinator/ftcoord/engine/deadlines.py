@@ -53,7 +53,7 @@ class Deadlines:
         self._pulses: dict[Worker, Pulse] = {}
 
     def hear(self, worker: Worker, pulse: Pulse) -> bool:
-        """Extend the deadlines that a worker's progress bears on. Return whether there was one."""
+        """Extend the deadlines that a worker's progress bears on. Return whether a start gained."""
         before, self._pulses[worker] = self._pulses.get(worker, Pulse()), pulse
         extended = False
         for plan in self._plans:
@@ -62,7 +62,8 @@ class Deadlines:
             else:
                 moved = pulse.worked != before.worked
             if moved and worker in (plan.awaited or plan.layout.workers):
-                plan.quiet_s, extended = 0.0, True
+                plan.quiet_s = 0.0
+                extended = extended or not plan.serving
         return extended
 
     def forget(self, worker: Worker) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,7 +31,7 @@ class Engine:
         self._policy = policy
         self.max_context = max_context  # for new requests. It stands while no pipeline does.
         self._slots = 0  # likewise
-        self._ceiling: float = math.inf
+        self._planned: Sequence[int] = ()  # the contexts of the pipelines to come
         self.schedulers: dict[int, Scheduler] = {}  # by epoch: one for each replica that serves
         self.requests: dict[RequestState, None] = {}
         self._queue = JobQueue()
@@ -101,11 +100,18 @@ class Engine:
                 self._queue.add(job)
             self._held.clear()
 
-    def limit_context(self, ceiling: float) -> None:
-        """Accept only requests that the pipelines to come will hold."""
-        if ceiling != self._ceiling:
-            self._ceiling = ceiling
+    def expect(self, contexts: Sequence[int]) -> None:
+        """Take note of the contexts of the pipelines to come."""
+        if contexts != self._planned:
+            self._planned = contexts
             self._refit()
+
+    def stranded(self) -> list[RequestState]:
+        """The requests that no standing pipeline can run."""
+        largest = max(self._contexts, default=0)
+        if largest and largest >= max(self._planned, default=0):
+            return []
+        return [state for state in self.requests if state.longest > largest]
 
     def start(self, pipeline: Pipeline) -> None:
         """Begin an epoch, with an empty KV cache."""
@@ -206,24 +212,27 @@ class Engine:
 
     def _is_full(self, width: int) -> bool:
         waiting = self._queue.calls + len(self._held)
-        if waiting < self._policy.max_queued:
-            return False
         replicas = self.schedulers.values()
-        return bool(waiting or (replicas and not any(each.has_room(width) for each in replicas)))
+        no_room = bool(replicas) and not any(replica.has_room(width) for replica in replicas)
+        must_wait = waiting > 0 or no_room
+        return must_wait and waiting >= self._policy.max_queued
+
+    @property
+    def _contexts(self) -> list[int]:
+        return [scheduler.pipeline.max_context for scheduler in self.schedulers.values()]
 
     def _refit(self) -> None:
-        """New requests must fit every replica. Those that were accepted must still fit one."""
-        pipelines = [scheduler.pipeline for scheduler in self.schedulers.values()]
-        contexts = [pipeline.max_context for pipeline in pipelines]
-        if (smallest := min([self._ceiling, *contexts])) < math.inf:
-            self.max_context = int(smallest)
-        if not pipelines:
+        """New requests must fit every replica, standing or planned. Accepted ones must fit one."""
+        standing = self._contexts
+        every = [*standing, *self._planned]
+        self.max_context = min(every, default=self.max_context)
+        if not standing:
             return
-        self._slots = max(pipeline.slots for pipeline in pipelines)
+        self._slots = max(scheduler.pipeline.slots for scheduler in self.schedulers.values())
         for state in list(self.requests):
-            context = self.max_context
+            context = min(standing)
             if _context_needed(state) > context:
-                context = min(state.longest, max(contexts))
+                context = min(state.longest, max(every))
             if error := self._fit(state, context):
                 self.fail(state, ResourceExhausted(f"the cluster has shrunk: {error}"))
 

@@ -10,7 +10,7 @@ class JobQueue:
     def __init__(self) -> None:
         self._turns: OrderedDict[Call, None] = OrderedDict()
         self._jobs = 0
-        self.plural: dict[Call, None] = {}  # the calls that have several jobs running
+        self.multi_job_calls: dict[Call, None] = {}  # the calls that have several jobs running
 
     def __len__(self) -> int:
         return self._jobs
@@ -52,10 +52,10 @@ class JobQueue:
             self._turns.move_to_end(call)
         call.running += 1
         if call.running == 2:
-            self.plural[call] = None
+            self.multi_job_calls[call] = None
 
     def stopped(self, job: Job) -> None:
         call = job.state.call
         call.running -= 1
         if call.running == 1:
-            del self.plural[call]
+            del self.multi_job_calls[call]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class Worker:
     hardware: str = ""  # workers with the same are taken to be equally fast
     shared_memory: str = ""  # workers with the same divide capacity.memory_bytes
     holds: Role | None = None  # what it has loaded
+    reserves_kv: bool = False  # it takes its KV cache's memory at once, and not page by page
+    proven_bytes: float = math.inf  # what it turned out to have, when that fell short of a plan
 
 
 Group = tuple[Worker, ...]  # a stage's ranks
@@ -97,7 +100,7 @@ def choose(
         if len(order) < fewest:
             continue
         stages = [_weakest(group, capacities) for group in order]
-        if refusal and sum(stage.memory_bytes for stage in stages) < placer.least_bytes:
+        if refusal and sum(stage.memory_bytes for stage in stages) < placer.least_bytes():
             break
         unchanged = len(order) == len(held) and order == preferred[: len(held)]
         try:
@@ -135,7 +138,7 @@ def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
         speeds = best[worker.hardware] if worker.hardware else worker.capacity
         if speeds.flops_per_s > _MOST_NOISE * worker.capacity.flops_per_s:
             speeds = worker.capacity  # it is throttled, or shares its cores
-        return speeds._replace(memory_bytes=memory)
+        return speeds._replace(memory_bytes=int(min(memory, worker.proven_bytes)))
 
     return {worker: corrected(worker) for worker in workers}
 

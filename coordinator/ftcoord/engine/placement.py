@@ -84,7 +84,6 @@ class Placer:
         self.cuts = spec.cuts
         self._uncut = np.setdiff1d(range(self.layers), self.cuts)
         self.largest_weight = max(weight.bytes_on(ranks) for weight in spec.weights().values())
-        self.least_bytes = self.weight_bytes(Role(range(self.layers)))
 
     def place(self, stages: Sequence[Capacity], held: Sequence[int] = ()) -> Placement:
         """Minimise the slowest stage's time, with as much of the context as memory allows.
@@ -153,6 +152,11 @@ class Placer:
 
     def speed(self, stage: Capacity) -> float:
         return 1 / (self._step_s(stage, range(self.layers)) - _HANDLING_S)
+
+    def least_bytes(self, context: int = 0) -> int:
+        """What the stages together need on each rank, for the model and that context."""
+        whole = range(self.layers)
+        return self.weight_bytes(Role(whole)) + self.kv_bytes(whole, blocks_for(context))
 
     def weight_bytes(self, role: Role) -> int:
         table = self._costs.layer_bytes if role.rank else self._costs.weight_bytes

@@ -23,10 +23,11 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Protocol
 
+from ftcluster.shards import Role
 from ftcluster.spec import BLOCK_TOKENS
 from ftcluster.steps import Row, Step, Stop
 from ftcoord.engine.engine import Engine
@@ -49,12 +50,19 @@ class Plan:
     epoch: int
     replica: int
     layout: Layout
-    blocks: int
     phase: Phase = Phase.PREPARING
     wanted: bool = True
     awaited: dict[Worker, None] = field(default_factory=dict)  # who has yet to answer in this phase
     assigned: set[Worker] = field(default_factory=set)
     quiet_s: float = 0.0  # since it last made progress
+
+    @property
+    def blocks(self) -> int:
+        return self.layout.placement.blocks
+
+    @property
+    def context(self) -> int:
+        return self.layout.placement.context
 
     @property
     def committed(self) -> bool:
@@ -79,7 +87,10 @@ class Orders(Protocol):
 
 
 class Plans:
-    """A worker is in at most one committed plan, and at most one that is wanted."""
+    """A worker is in at most one committed plan, and at most one that is wanted.
+
+    `taking_over` is called when a plan's predecessors have ended, before it loads in their place.
+    """
 
     def __init__(
         self,
@@ -87,9 +98,10 @@ class Plans:
         placer: Placer,
         orders: Orders,
         first_epoch: int,
-        entered: Callable[[Plan], None],
+        taking_over: Callable[[], None],
     ) -> None:
-        self._engine, self._placer, self._orders, self._entered = engine, placer, orders, entered
+        self._engine, self._placer, self._orders = engine, placer, orders
+        self._taking_over = taking_over
         self._epochs = itertools.count(first_epoch)
         self.by_epoch: dict[int, Plan] = {}
 
@@ -110,9 +122,7 @@ class Plans:
             elif not plan.committed:
                 self.end(plan)
         for layout in new:
-            plan = Plan(
-                next(self._epochs), self._replica_for(layout), layout, layout.placement.blocks
-            )
+            plan = Plan(next(self._epochs), self._replica_for(layout), layout)
             self.by_epoch[plan.epoch] = plan
             self._enter(plan, Phase.PREPARING)
         self._end_the_replaced()
@@ -122,15 +132,23 @@ class Plans:
         if plan and plan.phase is Phase.PREPARING:
             self._answered(plan, worker)
 
-    def assigned(self, worker: Worker, epoch: int, blocks: int) -> None:
+    def assigned(self, worker: Worker, epoch: int) -> None:
         plan = self.by_epoch.get(epoch)
         if plan and plan.phase in (Phase.LOADING, Phase.ASSIGNING):
-            plan.blocks = min(plan.blocks, blocks)
             self._answered(plan, worker)
 
-    def probed(self, epoch: int) -> None:
-        plan = self.by_epoch.get(epoch)
-        if plan and plan.phase is Phase.PROBING:
+    def shrink(self, plan: Plan, worker: Worker, blocks: int) -> None:
+        """A worker has room for fewer blocks than were planned. Later plans will know that."""
+        placement = plan.layout.placement
+        context = min(placement.context, blocks * BLOCK_TOKENS)
+        placement = replace(placement, blocks=blocks, context=context)
+        plan.layout = Layout(plan.layout.groups, placement)
+        (role,) = [each.role for each in plan.layout.assignments() if each.worker is worker]
+        weights = self._placer.weight_bytes(Role(role.layers))
+        worker.proven_bytes = weights + self._placer.kv_bytes(role.layers, blocks, placement.slots)
+
+    def probed(self, plan: Plan) -> None:
+        if plan.phase is Phase.PROBING:
             self._enter(plan, Phase.SERVING)
 
     def end(self, plan: Plan) -> list[Job]:
@@ -147,7 +165,6 @@ class Plans:
 
     def _enter(self, plan: Plan, phase: Phase) -> None:
         plan.phase, plan.quiet_s = phase, 0.0
-        self._entered(plan)
         match phase:
             case Phase.PREPARING:
                 for assignment in plan.layout.assignments():
@@ -158,13 +175,13 @@ class Plans:
             case Phase.ASSIGNING:
                 for other in self._predecessors(plan):
                     self.end(other)
+                self._taking_over()
                 self._assign(plan, plan.layout.groups)
             case Phase.PROBING:
                 probe = Row(sequence=0, start=0, tokens=array("i", [0]), blocks=array("i", [0]))
                 self._orders.step(plan.layout.groups[0][0], Step(plan.epoch, 0, [probe]))
             case Phase.SERVING:
                 self._engine.start(self._pipeline(plan))
-                self._end_the_replaced()
 
     def _assign(self, plan: Plan, groups: Sequence[Group]) -> None:
         """A stage's ranks load together, since they must find each other."""
@@ -179,18 +196,32 @@ class Plans:
             self._enter(plan, Phase(plan.phase + 1))
 
     def _predecessors(self, plan: Plan) -> list[Plan]:
-        others = (other for other in self if other is not plan and other.committed)
-        return [other for other in others if other.layout.overlaps(plan.layout)]
+        others = (other for other in self if other.committed and not other.wanted)
+        return [other for other in others if self._kept_waiting(plan, other)]
+
+    def _kept_waiting(self, plan: Plan, other: Plan) -> set[Worker]:
+        """The plan's workers that `other` holds, or that share a device too small for both."""
+        waiting = set(plan.layout.workers & other.layout.workers)
+        both = [*plan.layout.workers, *other.layout.workers]
+        for device in {worker.shared_memory for worker in other.layout.workers} - {""}:
+            memory = max(w.capacity.memory_bytes for w in both if w.shared_memory == device)
+            if self._bytes_on(device, plan) + self._bytes_on(device, other) > memory:
+                waiting.update(w for w in plan.layout.workers if w.shared_memory == device)
+        return waiting
+
+    def _bytes_on(self, device: str, plan: Plan) -> int:
+        total, placer = 0, self._placer
+        for worker, _, role in plan.layout.assignments():
+            if worker.shared_memory == device:
+                total += placer.weight_bytes(role)
+                if worker.reserves_kv:
+                    total += placer.kv_bytes(role.layers, plan.blocks, plan.layout.placement.slots)
+        return total
 
     def _newcomers(self, plan: Plan) -> list[Group]:
         """The stages that can load while the plan's predecessors serve, if it has any."""
-        late = {worker for other in self._predecessors(plan) for worker in other.layout.workers}
-        if not late:
-            return []
-        for worker, _, role in plan.layout.assignments():
-            if self._placer.weight_bytes(role) > worker.capacity.memory_bytes:
-                late.add(worker)  # it counts on memory that a neighbour has yet to give up
-        return [group for group in plan.layout.groups if late.isdisjoint(group)]
+        late = {w for other in self._predecessors(plan) for w in self._kept_waiting(plan, other)}
+        return [group for group in plan.layout.groups if late and late.isdisjoint(group)]
 
     def _end_the_replaced(self) -> None:
         wanted = [plan for plan in self if plan.wanted]
@@ -205,16 +236,13 @@ class Plans:
         inherited = [plan.replica for plan in self if plan.layout.overlaps(layout)]
         return next(n for n in itertools.chain(inherited, itertools.count()) if n not in taken)
 
-    def context_of(self, plan: Plan) -> int:
-        return min(self._placer.context, plan.blocks * BLOCK_TOKENS)
-
     def _pipeline(self, plan: Plan) -> Pipeline:
         placement = plan.layout.placement
         return Pipeline(
             epoch=plan.epoch,
             stages=len(placement.layers),
             blocks=plan.blocks,
-            max_context=self.context_of(plan),
+            max_context=plan.context,
             step_tokens=placement.step_tokens,
             overhead_tokens=placement.overhead_tokens,
             attention=placement.attention,

@@ -48,6 +48,9 @@ class ReplicaPolicy:
         wanted = len(workers) if self.replicas == "auto" else self.replicas
         layouts = _whole(current, workers, linked)[:wanted]
 
+        if self.replicas == "auto" or self._stages.stages != "auto":  # short ones come first
+            layouts = choice.improve(layouts, _spares(workers, layouts))
+
         # A new request must fit every replica, so a small one would shrink the context of all.
         context = max((layout.placement.context for layout in layouts), default=0) // 2
         if self.replicas == "auto":
@@ -111,7 +114,8 @@ class _Choice:
         """Up to `most` pipelines with that context. Each gets all its stages, if any can."""
         size = self.stages.placer.ranks * self.stages.fewest
         best: list[Layout] = []
-        for count in range(min(most, math.ceil(len(workers) / size)), 0, -1):
+        most_that_fit = min(math.ceil(len(workers) / size), self._copies(workers, context))
+        for count in range(min(most, most_that_fit), 0, -1):
             if len(best) < count and (count == 1 or count * size <= len(workers)):
                 fitting = (self._fit(pool, context) for pool in self._deal(workers, count))
                 best = max(best, list(filter(None, fitting)), key=len)
@@ -130,19 +134,26 @@ class _Choice:
 
     def improve(self, layouts: list[Layout], spares: Sequence[Worker]) -> list[Layout]:
         """Offer the spares to the pipelines, the shortest first."""
+        if not (layouts and spares):
+            return layouts
         by_length = sorted(layouts, key=lambda layout: len(layout.groups))
         short = [layout for layout in by_length if len(layout.groups) < self.stages.most]
         takers = short or by_length
         for old, pool in zip(takers, self._deal(spares, len(takers)), strict=True):
             own = [worker for group in old.groups for worker in group]
-            new = self._fit([*own, *pool], 0)
+            new = self._fit([*own, *pool], 0) if pool else None
             if new and self.stages.is_better(new, old):
                 layouts[layouts.index(old)] = new
         return layouts
 
+    def _copies(self, workers: Sequence[Worker], context: int) -> int:
+        """How many pipelines their memory could hold at best. It spares most searches."""
+        placer = self.stages.placer
+        memory = sum(self.capacities[worker].memory_bytes for worker in workers)
+        return memory // (placer.ranks * placer.least_bytes(context))
+
     def _fit(self, pool: Sequence[Worker], context: int) -> Layout | None:
-        memory = sum(self.capacities[worker].memory_bytes for worker in pool)
-        if memory >= self.stages.placer.least_bytes:
+        if self._copies(pool, context):
             with suppress(DoesNotFit):
                 layout = self.pipeline(pool)
                 return layout if layout.placement.context >= context else None

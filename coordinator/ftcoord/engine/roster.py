@@ -93,7 +93,7 @@ class Roster:
     def linked(self, one: Worker, other: Worker) -> bool:
         return not self._broken or frozenset((one, other)) not in self._broken
 
-    def tick(self, now: float, *, desperate: bool, on_trial: bool) -> bool:
+    def tick(self, now: float, *, no_plan: bool, on_trial: bool) -> bool:
         """Return whether more can be used than before.
 
         With no plan at all, links get no long rest. While a request is on trial no term runs, or a
@@ -108,7 +108,7 @@ class Roster:
         self._broken = {
             link: state
             for link, state in self._broken.items()
-            if now < (state.since + _RETRY_LINK_S if desperate else state.until)
+            if now < (state.since + _RETRY_LINK_S if no_plan else state.until)
         }
         if self._settles_at <= now:
             self.settling.clear()

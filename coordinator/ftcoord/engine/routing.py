@@ -17,7 +17,9 @@ def next_job(
     queue: JobQueue, replicas: Sequence[Scheduler], asker: Scheduler, most_tokens: float
 ) -> Admission | None:
     """The first job that belongs on `asker`, and has at most so many tokens to compute."""
-    for job in islice(queue.heads(), _LOOK_AHEAD):
+    context = max(replica.pipeline.max_context for replica in replicas)
+    runnable = (job for job in queue.heads() if job.state.longest <= context)
+    for job in islice(runnable, _LOOK_AHEAD):
         offers = {replica: offer for replica in replicas if (offer := replica.offer(job))}
         if not offers:
             return None  # or small jobs could keep a large one out for ever
@@ -41,13 +43,16 @@ def _route(offers: dict[Scheduler, Admission]) -> Scheduler:
 
 
 def share_out(queue: JobQueue, replicas: Sequence[Scheduler]) -> None:
-    """Preempt jobs of the call that runs the most, until one that runs far fewer has room."""
-    if not (queue and queue.plural):
+    """Preempt jobs of the call that runs the most, until one that runs far fewer has room.
+
+    That call keeps a job on the way to its end, so every call still ends.
+    """
+    if not (queue and queue.multi_job_calls):
         return
     needy = _neediest(queue)
     call = needy.state.call
-    while queue.plural:
-        greedy = max(queue.plural, key=lambda each: each.running)
+    while queue.multi_job_calls:
+        greedy = max(queue.multi_job_calls, key=lambda each: each.running)
         if greedy.running < call.running + 2 or any(each.offer(needy) for each in replicas):
             return
         youngest_first = (

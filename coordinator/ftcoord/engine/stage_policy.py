@@ -72,10 +72,11 @@ class StagePolicy:
 
     def is_better(self, new: Layout, old: Layout) -> bool:
         """Whether a pipeline that works should give way."""
+        if self._is_written(new):
+            return not self._is_written(old)
         if self.stages != "auto":
-            return len(new.groups) > len(old.groups) or self._is_written(new) > self._is_written(
-                old
-            )
+            roomy = 2 * new.placement.context >= old.placement.context
+            return roomy and len(new.groups) > len(old.groups)
         if new.placement.context != old.placement.context:
             return new.placement.context > old.placement.context
         return not self._compact and _NOISE * new.placement.slowness < old.placement.slowness

@@ -53,13 +53,13 @@ class Suspects:
                 return {replica: None}
         if not (self._waiting and replicas):
             return {}
-        ward = max(replicas, key=lambda each: (each.pipeline.max_context, each.pipeline.slots))
-        for job in reversed(list(ward.running)):
-            ward.preempt(job)
-        return {ward: None if ward.in_flight else partial(self._next, ward)}
+        isolated = max(replicas, key=lambda each: (each.pipeline.max_context, each.pipeline.slots))
+        for job in reversed(list(isolated.running)):
+            isolated.preempt(job)
+        return {isolated: None if isolated.in_flight else partial(self._next, isolated)}
 
-    def _next(self, ward: Scheduler, _: float) -> Admission | None:
-        admission = None if ward.running else ward.offer(next(iter(self._waiting)))
+    def _next(self, isolated: Scheduler, _: float) -> Admission | None:
+        admission = None if isolated.running else isolated.offer(next(iter(self._waiting)))
         if admission:
             self.discard(admission.job)
         return admission
