@@ -20,9 +20,8 @@ Finish = ftclient.FinishReason
 
 
 def sampled(tokenizer, **settings):
-    """At random, but never a thought, which random weights would not end."""
-    bias = dict.fromkeys(tokenizer.encode("<think>", add_special_tokens=False), -1e3)
-    bias[tokenizer.eos_token_id] = 1e3
+    """At random, but a thought or a reply ends as soon as it may."""
+    bias = dict.fromkeys(tokenizer.convert_tokens_to_ids(["</think>", END]), 1e3)
     return {"n": 4, "temperature": 1, "seed": 5, "logit_bias": bias, **settings}
 
 
@@ -33,7 +32,7 @@ def test_a_forced_call_meets_its_schema(client, tokenizer, hidden):
         ({"tool_choice": "required"}, {"weather", "time"}),
         ({"tool_name": "weather"}, {"weather"}),
     ]:
-        outputs = client.generate(HELLO, max_new_tokens=2000, **choice, **settings).outputs
+        outputs = client.generate(HELLO, max_new_tokens=200, **choice, **settings).outputs
         for output in outputs:
             [call] = output.tool_calls
             assert (output.text, output.finish_reason) == ("", Finish.FINISH_REASON_END_ID)

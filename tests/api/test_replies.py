@@ -104,6 +104,7 @@ def test_a_family_s_reasoning_answer_and_call_are_read(name):
         (f"<think>{QWEN} or not", [Reasoning(f"{QWEN} or not")]),
         (f"<think>I ask\n{QWEN}\n{QWEN}", [Reasoning("I ask"), PARIS, PARIS]),
         (f"<tool_call>{OBJECT}", [PARIS]),
+        (f"<tool_call>{OBJECT}\n</tool_", [PARIS]),
         (f"<tool_call>{OBJECT}\n{QWEN}", [PARIS, PARIS]),
         (f"<tool_call>\n{QWEN}</tool_call>", [PARIS]),
         (f"{OBJECT}\n</tool_call>", [PARIS]),

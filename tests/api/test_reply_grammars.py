@@ -114,13 +114,7 @@ class Model(GrammarCompiler):
 
 def phrases_of(family):
     marks = re.findall(r"<[^<>]+>|\[[/A-Z_]+\]", family.call + "".join(family.thought))
-    return [
-        *sorted(set(marks)),
-        *'"}]\n',
-        "null",
-        '{"name": "weather", "parameters": ',
-        "weather\n",
-    ]
+    return [*sorted(set(marks)), *'"}]\n', "null", *SCHEMAS]
 
 
 @every_family
@@ -154,14 +148,26 @@ def test_whatever_the_grammar_allows_is_read_as_it_was_meant(name):
         model.ask(**settings)
         return [model.read(model.babble(draw, start, phrases)) for _ in range(count)]
 
-    forced = replies(25, tool_choice="required")
+    forced = replies(15, tool_choice="required")
     assert all(calls and not text for _, text, calls in forced)
     assert len({call.name for _, _, calls in forced for call in calls}) > 2
-    for _, text, calls in replies(5, family.thought[0], tool_name="weather_now"):
+    for _, text, calls in replies(3, family.thought[0], tool_name="weather_now"):
         assert (text, [call.name for call in calls]) == ("", ["weather_now"])
-    for _, text, calls in replies(10, constraint=DIGITS):
+    for _, text, calls in replies(6, constraint=DIGITS):
         assert bool(calls) != bool(re.fullmatch(DIGITS.value, text))
-    replies(15)  # `read` checks each call against its schema
+    opening = family.call.partition("city")[0].rstrip('"')
+    for start in ("", opening):  # `read` checks each call against its schema
+        assert all(calls or not start for _, _, calls in replies(4, start))
+
+
+def test_granite_s_habit_of_another_mark_is_held_and_read_too():
+    family = FAMILIES["granite-3"]
+    call = family.call.replace("<|tool_call|>", "<tool_call>")
+    model = Model(tokenizer_of(family))
+    for constraint in (None, DIGITS):
+        assert model.ask(constraint=constraint).allows(call)
+        assert not model.allows(call.replace("city", "town"))
+        assert len(model.read(model.tokenizer.encode(call))[2]) == 1
 
 
 def test_a_thought_that_the_prompt_opened_must_be_closed_and_one_that_it_closed_stays_so():

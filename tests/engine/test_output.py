@@ -1,9 +1,13 @@
 """The rules that end an output, against the plain reading of the whole text."""
 
+from unittest.mock import Mock
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftcluster.steps import SampledToken
+from ftcluster.steps import Candidate, SampledToken
+from ftcoord.engine.beams import BeamJob
+from ftcoord.engine.jobs import RequestState
 from ftcoord.engine.output import Output
 from ftcoord.engine.request import Finish, Request, Update
 
@@ -64,3 +68,35 @@ def test_min_new_tokens_holds_off_stop_strings_and_stop_ids():
 
 def test_stop_ids_match_within_the_output_and_not_the_prompt():
     assert len(follow([1, 0, 1, 5], stop_ids=((0, 1),))) == 3
+
+
+def search(steps, **settings):
+    """A beam search in which no stop ever comes. The updates, and how many tokens were spelled."""
+    spelled, updates = [], []
+
+    class Counting(Spelling):
+        def step(self, token):
+            spelled.append(token)
+            return super().step(token)
+
+    request = Request("", [0], beam_width=2, n=2, detokenizer=Counting, **settings)
+    job, kv = BeamJob(RequestState(request, updates.append, steps)), Mock()
+    job.start(Mock())
+    while not job.finished:
+        branches = tuple((Candidate(token, -1.0), -1.0 - token) for token in range(3))
+        sampled = [[SampledToken(0, 0.0, branches=branches)] for _ in job.sequences]
+        kv.fork.side_effect = lambda _: Mock()
+        job.accept([Mock() for _ in job.sequences], sampled, kv)
+    return updates, len(spelled)
+
+
+def test_a_long_stop_string_costs_a_beam_search_no_more_work():
+    (stopped, work), (plain, plain_work) = search(400, stop=("a" * 299 + "!",)), search(400)
+    assert [update.text for update in stopped] == [update.text for update in plain]
+    assert work == plain_work < 5 * 400
+
+
+def test_each_beam_finds_its_own_stop_however_far_back_it_begins():
+    (best, second), _ = search(400, stop=("a" * 300,), length_penalty=0.0)
+    assert (len(best.sampled), best.text, best.finish) == (300, "", Finish.STOP)
+    assert "b" in second.text

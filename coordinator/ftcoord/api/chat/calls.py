@@ -23,15 +23,15 @@ class CallReader:
         """If a grammar has `held` the calls, no spelling that it would not have seen is one."""
         self._tools, self._held = tools, held
         self._odd_names = sorted((n for n in tools if not _NAME.fullmatch(n)), reverse=True)
-        self._layouts = [
-            (format, layout)
-            for format in formats
-            for layout in (format.layout, *(() if held else format.variants))
-        ]
-        marks = [format.mark for format in formats]
-        marks += [mark_of(layout) for format, layout in self._layouts if not held]
+        self._layouts: list[tuple[CallFormat, str]] = []
+        marks: list[str] = []
+        for format in formats:
+            layouts = [format.layout, *(() if held else format.variants)]
+            layouts += [format.layout.replace(format.mark, mark) for mark in format.other_marks]
+            self._layouts += [(format, layout) for layout in layouts]
+            marks += [format.mark, *format.other_marks, *(() if held else map(mark_of, layouts))]
         self.marks = tuple(dict.fromkeys(filter(None, marks)))
-        ends = [end for f in formats for end in (*parts_of(f.tail), f.section[1], f.end)]
+        ends = [end for each in formats for end in (*parts_of(each.tail), each.section[1])]
         self.closings = tuple(end for end in dict.fromkeys(ends) if end.startswith("<"))
 
     def read(self, cursor: Cursor, marked: bool) -> list[ToolCall]:
@@ -68,7 +68,7 @@ class CallReader:
                     cursor.take(mark)
         for part in parts:  # the call is whole, even if its closing marks are missing
             cursor.space()
-            cursor.take(part)
+            cursor.skip(part)
         # With no mark, only the name tells a call from an answer.
         if not all(name in self._tools or (mark and name.isprintable()) for name, _ in calls):
             raise Mismatch

@@ -50,6 +50,13 @@ class Cursor:
             self.at += len(mark)
         return seen
 
+    def skip(self, mark: str) -> bool:
+        """Take a mark, or as much of it as was written before the text was cut off."""
+        if self.last and mark.startswith(self.text[self.at : self.at + len(mark)]):
+            self.at = min(self.at + len(mark), len(self.text))
+            return True
+        return self.take(mark)
+
     def expect(self, mark: str) -> None:
         self.space()
         if not self.take(mark):

@@ -38,6 +38,7 @@ class CallFormat:
     between: str | None = ""  # two calls. None: a reply makes only one
     section: tuple[str, str] = ("", "")  # round all the calls of a reply
     variants: tuple[str, ...] = ()  # other layouts that the models write
+    other_marks: tuple[str, ...] = ()  # that they write for a list's mark, even under a grammar
     arguments_key: str = "arguments"  # in a $call
     end: str = ""  # the token with which the model hands over to the tool
 
@@ -197,7 +198,9 @@ CALL_FORMATS = {
         section=_SECTION,
     ),
     "deepseek-v3.1": CallFormat((_SEP,), f"{_BEGIN}$name{_SEP}$arguments{_END}", section=_SECTION),
-    "granite-3": CallFormat(("<|tool_call|>",), "<|tool_call|>$calls", between=", "),
+    "granite-3": CallFormat(
+        ("<|tool_call|>",), "<|tool_call|>$calls", between=", ", other_marks=("<tool_call>",)
+    ),
     "hermes": HERMES,
     "llama-3": LLAMA,
     "glm-4": GLM_4,

@@ -78,7 +78,8 @@ class ReplyGrammar:
         more = ""
         if self._parallel_calls and format.between is not None:
             more = f"({self._literal(format.between + repeated)} {call})*"
-        start = self._through(mark) if after_text and mark else self._literal(mark)
+        spell = self._through if after_text and mark else self._literal
+        start = f"({' | '.join(map(spell, [mark, *format.other_marks]))})"
         if inner := before.removeprefix(mark):  # SentencePiece puts a space after a mark
             start += f' " "? {self._literal(inner)}'
         return f"{start} {call} {more} {self._literal(after)}"

@@ -158,7 +158,7 @@ class ReplyParser:
 
     def _take_leavings(self, cursor: Cursor) -> None:
         cursor.run(_BETWEEN_CALLS)
-        while any(map(cursor.take, self._rules.calls.closings)):
+        while not cursor.at_end() and any(map(cursor.skip, self._rules.calls.closings)):
             cursor.run(_BETWEEN_CALLS)
 
     def _take_framing(self, cursor: Cursor) -> bool:

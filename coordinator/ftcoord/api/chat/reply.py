@@ -38,7 +38,9 @@ class Reply:
                 self._tools[name] = Tool(name, schema, field)
                 self._strict |= {field} if function.get("strict") else set()
         self._held = bool(chat.must_call or self._strict or constraint)
-        self._parallel_calls = chat.parallel_calls and not chat.tool_name
+        # A model that was not trained on tools goes on making calls while a grammar lets it.
+        just_one = chat.tool_name or (self._held and not prompt.dialect.knows_tools)
+        self._parallel_calls = chat.parallel_calls and not just_one
 
     def end_ids(self, tokenizer: Tokenizer) -> set[int]:
         """Not every checkpoint counts the token that hands over to a tool among its ends."""

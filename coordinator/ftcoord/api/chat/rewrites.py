@@ -21,10 +21,11 @@ _LISTING = """\
 You can call these tools:
 {tools}
 
-To call one, write:
+To call one, reply with nothing but:
 {example}
 
-Call a tool only when it helps. Its result will be sent to you."""
+When you have been given its result, answer in plain words. \
+If a question needs no tool, answer it yourself."""
 
 
 def rewrites_for(dialect: Dialect) -> dict[str, Rewrite]:
