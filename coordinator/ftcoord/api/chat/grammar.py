@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ftcoord.api.chat.formats import Pairs, parts_of
 from ftcoord.api.chat.prompt import Prompt
-from ftcoord.api.chat.schemas import Parameter, Tool
+from ftcoord.api.chat.schemas import Tool
 from ftcoord.api.constraints import Constraint, quoted
 from ftcoord.api.grammars import GrammarCompiler
 
@@ -92,16 +92,19 @@ class ReplyGrammar:
         separator = self._literal(pairs.separator)
         first = rest = '""'  # the pairs from a key on: when none came before it, and when some did
         for key in reversed(keys):
-            parameter = tool.parameters[key]
-            pair = self._rule(self._pair(pairs, key, parameter, tool.field))
-            first = self._rule(f"{pair} {rest}" + ("" if parameter.required else f" | {first}"))
-            rest = self._rule(f"({separator} {pair}){'' if parameter.required else '?'} {rest}")
+            pair = self._rule(self._pair(pairs, tool, key))
+            if tool.parameters[key].required:
+                first = self._rule(f"{pair} {rest}")
+                rest = self._rule(f"{separator} {first}")
+            else:
+                first = self._rule(f"{pair} {rest} | {first}")
+                rest = self._rule(f"({separator} {pair})? {rest}")
         opening, closing = map(self._literal, pairs.brackets)
         return f"{opening} {first} {closing}"
 
-    def _pair(self, pairs: Pairs, key: str, parameter: Parameter, field: str) -> str:
+    def _pair(self, pairs: Pairs, tool: Tool, key: str) -> str:
         before, _, after = pairs.layout.partition("$value")
-        quote = pairs.quote
+        parameter, quote = tool.parameters[key], pairs.quote
         is_bare = quote or not pairs.brackets[0]
         if is_bare and parameter.choices:
             value = " | ".join(self._literal(quote + text + quote) for text in parameter.choices)
@@ -112,7 +115,7 @@ class ReplyGrammar:
             [closing] = parts_of(after)
             value, after = self._through(closing), after.partition(closing)[2]
         else:
-            value = self._refer(Constraint("json_schema", parameter.schema, field))
+            value = self._refer(Constraint("json_schema", tool.schema_of(key), tool.field))
         return f"{self._literal(before.replace('$key', key))} ({value}) {self._literal(after)}"
 
     def _through(self, mark: str) -> str:

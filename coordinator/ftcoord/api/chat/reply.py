@@ -110,11 +110,14 @@ class Reply:
                     tools[tool.name] = Tool(tool.name, _ANY_OBJECT, tool.field)
 
     def _grammar(self, compiler: GrammarCompiler) -> ReplyGrammar:
-        return ReplyGrammar(
-            compiler,
-            self._prompt,
-            list(self._tools.values()),
-            self._constraint,
-            must_call=self._chat.must_call,
-            parallel_calls=self._parallel_calls,
-        )
+        try:
+            return ReplyGrammar(
+                compiler,
+                self._prompt,
+                list(self._tools.values()),
+                self._constraint,
+                must_call=self._chat.must_call,
+                parallel_calls=self._parallel_calls,
+            )
+        except RecursionError:
+            raise InvalidField("tools", "is nested too deeply") from None

@@ -16,7 +16,6 @@ _MOST_BRANCHES = 64
 
 @dataclass(frozen=True)
 class Parameter:
-    schema: Schema  # stands alone: it has the tool's definitions
     required: bool
     types: frozenset[str]  # empty if the schema does not say
     is_text: bool  # it allows any string, and nothing else but perhaps null
@@ -58,6 +57,12 @@ class Tool:
         closing = {"additionalProperties": False} if self.is_flat else {}
         return {**closing, **self.schema, "type": "object"}
 
+    def schema_of(self, key: str) -> Schema:
+        """A parameter's schema in a flat tool, with the definitions that it needs."""
+        schema: Schema = self.schema["properties"][key]
+        definitions = {key: self.schema[key] for key in _DEFINITIONS if key in self.schema}
+        return {**schema, **definitions} if "$ref" in json.dumps(schema) else schema
+
     def _parameter(self, schema: object, required: bool) -> Parameter:
         branches = self._branches(schema)
         types = frozenset(kind for branch in branches for kind in _types(branch))
@@ -66,11 +71,8 @@ class Tool:
         is_text = typed and rules == {"type"} and types - {"null"} == {"string"}
         listed = branches[0].get("enum") if len(branches) == 1 else None
         is_choice = rules <= {"type", "enum"} and types == {"string"} and _are_strings(listed)
-        alone = dict(schema) if isinstance(schema, Mapping) else {}
-        if "$ref" in json.dumps(alone):
-            alone |= {key: self.schema[key] for key in _DEFINITIONS if key in self.schema}
         choices = tuple(listed) if listed and is_choice else ()
-        return Parameter(alone, required, types if typed else frozenset(), is_text, choices)
+        return Parameter(required, types if typed else frozenset(), is_text, choices)
 
     def _branches(self, schema: object) -> list[Schema]:
         """The schemas of which a value must meet one."""
