@@ -71,7 +71,7 @@ def test_stop_ids_match_within_the_output_and_not_the_prompt():
 
 
 def search(steps, **settings):
-    """A beam search in which no stop ever comes. The updates, and how many tokens were spelled."""
+    """The updates of a beam search that prefers "a", and how many tokens it spelled."""
     spelled, updates = [], []
 
     class Counting(Spelling):
@@ -80,12 +80,12 @@ def search(steps, **settings):
             return super().step(token)
 
     request = Request("", [0], beam_width=2, n=2, detokenizer=Counting, **settings)
-    job, kv = BeamJob(RequestState(request, updates.append, steps)), Mock()
+    job, kv = BeamJob(RequestState(request, updates.append, call=None, limit=steps)), Mock()
+    kv.fork.side_effect = lambda _: Mock()
     job.start(Mock())
     while not job.finished:
         branches = tuple((Candidate(token, -1.0), -1.0 - token) for token in range(3))
         sampled = [[SampledToken(0, 0.0, branches=branches)] for _ in job.sequences]
-        kv.fork.side_effect = lambda _: Mock()
         job.accept([Mock() for _ in job.sequences], sampled, kv)
     return updates, len(spelled)
 
@@ -93,7 +93,7 @@ def search(steps, **settings):
 def test_a_long_stop_string_costs_a_beam_search_no_more_work():
     (stopped, work), (plain, plain_work) = search(400, stop=("a" * 299 + "!",)), search(400)
     assert [update.text for update in stopped] == [update.text for update in plain]
-    assert work == plain_work < 5 * 400
+    assert 2 * 400 < work == plain_work < 5 * 400
 
 
 def test_each_beam_finds_its_own_stop_however_far_back_it_begins():

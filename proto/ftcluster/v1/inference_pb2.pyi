@@ -357,7 +357,7 @@ class Stopping(_message.Message):
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Texts that end an output. No part of one is ever sent."""
+        """Texts that end Output.text. No part of one is ever sent."""
 
     @_builtins.property
     def stop_ids(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]:
@@ -504,9 +504,9 @@ class ToolCall(_message.Message):
     id: _builtins.str
     """Made by the server, for Message.tool_call_id."""
     name: _builtins.str
-    """Written by the model: check it."""
+    """Written by the model: check it, unless the call was held."""
     arguments: _builtins.str
-    """A JSON object, written by the model: check it."""
+    """A JSON object. Only a strict or demanded call is held to its schema."""
     def __init__(
         self,
         *,
