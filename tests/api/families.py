@@ -38,6 +38,8 @@ FAMILIES = {
         "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>TEXT</arg_value>\n"
         "<arg_key>days</arg_key>\n<arg_value>[1, true]</arg_value>\n</tool_call>",
         escapes=False,
+        thought=("\n<think>", "</think>\n"),
+        hints="<|assistant|>\n<think>",
     ),
     "glm-4.7": Family(
         "<tool_call>weather<arg_key>city</arg_key><arg_value>TEXT</arg_value>"

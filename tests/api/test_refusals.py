@@ -125,6 +125,7 @@ def test_one_call_s_answer_has_a_limit_whatever_makes_it_large(cluster):
         ("max_tokens", wide | {"max_tokens": 32_000}),
         ("max_tokens", {"prompt": ["a"] * 1024, "max_tokens": 32_000}),
         ("max_tokens", {"messages": HELLO, "n": 32, "logprobs": True, "top_logprobs": 128}),
+        ("logprobs", {"prompt": [[5] * 8000] * 9, "echo": True, "logprobs": 128, "max_tokens": 0}),
     ]:
         status, answer = call(cluster, "POST", CHAT if "messages" in body else COMPLETE, body)
         assert (status, answer["error"]["param"]) == (400, param)

@@ -136,6 +136,7 @@ def test_the_grammar_allows_what_the_family_writes(name):
     assert all(map(model.allows, [call, thought + call, answer, thought + answer]))
     assert not model.allows(answer + "4")
     assert model.read(model.tokenizer.encode(thought + answer)) == ("Hm <b>", " 123", [])
+    assert not model.allows("\n" + thought + answer)  # a stray line break must not start a thought
     assert not model.ask(tool_name="time").allows(call)
 
 

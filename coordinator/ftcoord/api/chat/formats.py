@@ -94,7 +94,8 @@ class ThoughtFormat:
     signs: tuple[str, ...]
     opening: str
     closing: str
-    gap: str = ""  # what the model writes after the closing
+    lead: str = ""  # what the model writes before the opening
+    gap: str = ""  # and after the closing
     answer: str = ""  # what it writes before an answer, but not before a call
     framing: tuple[str, ...] = ()  # layouts that are no part of the reasoning or the answer
     on_request: bool = False  # the signs count only in a prompt, which asks the model for this form
@@ -228,6 +229,7 @@ THOUGHT_FORMATS = {
     "granite-3.3": replace(
         THINK, signs=("<response>",), framing=("<response>", "</response>"), on_request=True
     ),
+    "glm-4.5": replace(THINK, signs=("<|assistant|>\n<think>",), lead="\n", gap="\n"),
     "think": THINK,
     "think-opened": replace(THINK, signs=("<think>",)),
 }

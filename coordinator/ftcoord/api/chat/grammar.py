@@ -57,9 +57,9 @@ class ReplyGrammar:
         if prompt.phase == "thought":
             return rest
         if self._is_special(parts_of(thought.opening)[0]):
-            newline = "" if thought.answer else '"\\n"?'
-            return f"({newline} {self._literal(thought.opening)} {rest})?"
-        opening = self._rule(f"/\\n?/ {quoted(thought.opening)}", "[lazy]")
+            opening = self._literal(thought.lead + thought.opening)
+        else:  # or free text would run on through it
+            opening = self._rule(quoted(thought.lead + thought.opening), "[lazy]")
         return f"({opening} {rest})?"
 
     def _calls(self, after_text: bool = False) -> str:
