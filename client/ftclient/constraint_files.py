@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-import webencodings
-
 from ftcluster.errors import UserError
 from ftcluster.network import MAX_REQUEST_BYTES
+from ftcluster.text import decode_text
 
 # A schema with none of these at its top holds an answer to nothing.
 _KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
@@ -14,7 +13,6 @@ _KEYWORDS |= {"required", "additionalProperties", "patternProperties", "prefixIt
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that a byte order mark announces. Every line ends in a line feed."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_REQUEST_BYTES + 1)
@@ -22,13 +20,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read the file {path}: {error.strerror}") from None
     if len(data) > MAX_REQUEST_BYTES:
         raise UserError(f"{path} is larger than a request's limit of {MAX_REQUEST_BYTES} bytes")
-    try:
-        text, _ = webencodings.decode(data, "utf-8", "strict")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not valid text ({error}); save it as UTF-8") from None
+    text = decode_text(data, path)
     if not text.strip():
         raise UserError(f"{path} is empty")
-    return str(text).replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def read_schema(path: Path) -> str:

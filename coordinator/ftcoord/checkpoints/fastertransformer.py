@@ -12,13 +12,13 @@ from ftcluster.errors import UserError
 from ftcluster.manifest import Stored, View
 from ftcluster.records import DTYPE_BYTES, Dtype
 from ftcluster.spec import Activation, DenseMlp, Embedding, Head, LayerSpec, Norm
+from ftcluster.text import read_text
 from ftcoord.checkpoints.architecture import Architecture, each_layer, post_norm
 from ftcoord.checkpoints.contents import Contents
 from ftcoord.checkpoints.families.common import alibi_slopes, attention, make_spec
 from ftcoord.checkpoints.families.gpt import BIASED, megatron_layer
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
-from ftcoord.checkpoints.text import read_text
 
 _CONFIG = "config.ini"
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import tokenizers
 
+from ftcluster.text import read_text
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
-from ftcoord.checkpoints.text import read_text
 from ftcoord.checkpoints.tokenizers.base import Tokenizer
 from ftcoord.checkpoints.tokenizers.classes import GENERIC, code_classes
 from ftcoord.checkpoints.tokenizers.libraries import FastTokenizer, PythonTokenizer

@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from ftcluster.errors import UserError
+from ftcluster.text import read_text
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
-from ftcoord.checkpoints.text import read_text
 from ftcoord.checkpoints.tokenizers.base import Tokenizer
 from ftcoord.checkpoints.tokenizers.chat import ChatTemplate
 from ftcoord.errors import InvalidArgument
