@@ -289,6 +289,7 @@ CHAT_BODY = {"messages": HELLO, "max_tokens": 1}
             },
         ),
         ("/tokenize", "prompt", {}),
+        ("/tokenize", "prompt", {"prompt": "\ud800"}),
         ("/tokenize", "prompt", {"prompt": "a", "messages": HELLO}),
         ("/detokenize", "tokens", {"tokens": [1 << 20]}),
     ],

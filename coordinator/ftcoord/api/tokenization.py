@@ -1,5 +1,8 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -33,13 +36,24 @@ class DetokenizeBody(Body):
     tokens: List[int]
 
 
+@contextmanager
+def _renaming(field: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidField as error:
+        if error.field == field:
+            error.field = name
+        raise
+
+
 def routes(service: Service) -> list[Route]:
     intake = Intake(service)
 
     async def tokenize(request: Request) -> Response:
         body, text = await TokenizeBody.read(request, TokenizeBody.text)
         intake.check_model(body.model)
-        ids = await intake.tokenize(text, body.add_special_tokens is not False)
+        with _renaming("text", "prompt"):
+            ids = await intake.tokenize(text, body.add_special_tokens is not False)
         tokenizer, max_context = service.checkpoint.tokenizer, service.max_context
 
         def respond() -> Response:
@@ -54,10 +68,8 @@ def routes(service: Service) -> list[Route]:
     async def detokenize(request: Request) -> Response:
         body, ids = await DetokenizeBody.read(request, lambda body: body.tokens)
         intake.check_model(body.model)
-        try:
+        with _renaming("ids", "tokens"):
             text = await intake.detokenize(ids, skip_special_tokens=False)
-        except InvalidField as error:
-            raise InvalidField("tokens", error.problem) from None
         return JSONResponse({"prompt": text})
 
     return [
