@@ -13,6 +13,12 @@ from ftcluster.sampling import Sampling
 
 Activations = NDArray[np.float32]  # the residual stream: [tokens of all rows, spec.stream_size]
 
+# The one error in a StepResult that is no fault of the request.
+NOT_FINITE = (
+    "the model's logits are not finite (NaN or infinity): its weights may be damaged, "
+    "or it overflows float16 and needs `dtype: bfloat16`"
+)
+
 
 @dataclass(frozen=True)
 class SequenceStart:

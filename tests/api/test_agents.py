@@ -270,6 +270,8 @@ CHAT_BODY = {"messages": HELLO, "max_tokens": 1}
         (CHAT, "regex", {"regex": "(", **CHAT_BODY}),
         (CHAT, "regex", {"regex": "a", "response_format": {"type": "json_object"}, **CHAT_BODY}),
         (CHAT, "response_format.type", {"response_format": {"type": "xml"}, **CHAT_BODY}),
+        (CHAT, "response_format.type", {"response_format": {"schema": {}}, **CHAT_BODY}),
+        (CHAT, "regex", {"regex": "a\ud800", **CHAT_BODY}),
         (CHAT, "structured_outputs.tag", {"structured_outputs": {"tag": "x"}, **CHAT_BODY}),
         (CHAT, "tool_choice", {"tool_choice": "required", **CHAT_BODY}),
         (CHAT, "tool_choice.function", {"tool_choice": {"type": "function"}, **CHAT_BODY}),

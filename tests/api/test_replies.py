@@ -28,6 +28,8 @@ PARIS, TIME = ("weather", {"city": "Paris"}), ("time", {})
 OBJECT = '{"name": "weather", "arguments": {"city": "Paris"}}'
 QWEN = f"<tool_call>\n{OBJECT}\n</tool_call>"
 BARE = '{"name": "weather", "parameters": {"city": "Paris"}}'
+CODER = "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n"
+GLM = "<tool_call>weather<arg_key>city</arg_key><arg_value>Paris</arg_value>"
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -37,9 +39,9 @@ def dialect(name):
     return dialect_of(tokenizer_of(FAMILIES[name]), {})
 
 
-def parser_for(name="hermes", tools=TOOLS, phase="start", **rules):
+def parser_for(name="hermes", tools=TOOLS, phase="start", only_offered=False, **rules):
     formats = dict.fromkeys([dialect(name).calls, HERMES, LLAMA] if tools else [])
-    calls = CallReader(list(formats), tools, held=False)
+    calls = CallReader(list(formats), tools, held=False, only_offered=only_offered)
     return ReplyParser(ReplyRules(phase, dialect(name).thought, calls, **rules))
 
 
@@ -114,6 +116,7 @@ def test_a_family_s_reasoning_answer_and_call_are_read(name):
         ('<tool_call>[{"arguments": "{}", "name": "time"}]</tool_call>', [TIME]),
         ("<tool_call>{'name': 'weather', 'arguments': {'city': 'Paris',}}", [PARIS]),
         ('<tool_call>{"name": "f", "arguments": {"s": "a\nb"}}', [("f", {"s": "a\nb"})]),
+        ('<tool_call>{"name": "weather", "args": {"city": "Paris"}}', [PARIS]),
         (f"<|python_tag|>{BARE}; {BARE}", [PARIS, PARIS]),
         (f"<think>ask</think>\n{BARE}", [Reasoning("ask"), PARIS]),
     ],
@@ -127,6 +130,23 @@ def test_untidy_replies_come_apart(text, expected):
     ("name", "text", "expected"),
     [
         ("qwen3-coder", "<function=time>\n</function>\n</tool_call>", [TIME]),
+        (
+            "qwen3-coder",
+            f"{CODER}</parameter></tool_call>{CODER}</parameter></function>",
+            [PARIS, PARIS],
+        ),
+        (
+            "qwen3-coder",
+            f"Use <function=time><parameter=s> so. {CODER}</parameter></function>",
+            [Text("Use <function=time><parameter=s> so."), PARIS],
+        ),
+        (
+            "qwen3-coder",
+            "It is <function=name></function>",
+            [Text("It is <function=name></function>")],
+        ),
+        ("glm-4.7", f"{GLM}{GLM}</tool_call>", [PARIS, PARIS]),
+        ("glm-4.7", "In <tool_call> and </tool_call>", [Text("In <tool_call> and </tool_call>")]),
         ("glm-4.7", "Put it in <tool_call> tags", [Text("Put it in <tool_call> tags")]),
         ("gpt-oss", " to=functions.time<|channel|>commentary json<|message|>{}", [TIME]),
         ("gpt-oss", "<|channel|>analysis to=functions.time code<|message|>{}", [TIME]),
@@ -184,6 +204,8 @@ def test_a_bare_value_is_typed_by_the_schema(key, text, value):
         '<tool_call>{"name": "time", "arguments": {"x": NaN}}</tool_call>',
         '<tool_call>{"name": "time", "arguments": {"x": "\\ud800"}}</tool_call>',
         '{"name": "Ada", "born": 1815}',
+        '{"name": "time", "description": "It tells the time"}',
+        '<tool_call>{"name": "", "arguments": {"x": 1}}</tool_call>',
         f"{BARE} is how I would ask.",
         '{"a": ' + "[" * 5000,
     ],
@@ -199,6 +221,13 @@ def test_a_call_that_is_cut_off_is_never_given_with_fewer_arguments(name):
     for length in range(len(text)):
         calls = [event for event in events([text[:length]], name) if isinstance(event, tuple)]
         assert calls in ([], [call])
+
+
+@every_family
+def test_a_tool_that_was_withheld_is_never_called(name):
+    text, _ = call_with(FAMILIES[name], "Paris")
+    found = parse(text, name, tools={"time": TOOLS["time"]}, only_offered=True)
+    assert not any(isinstance(event, tuple) for event in found)
 
 
 def test_calls_are_left_alone_when_no_tool_was_offered():

@@ -129,6 +129,12 @@ def test_a_setting_that_is_not_text_is_echoed_and_breaks_nothing(cluster):
     assert call(cluster, "POST", PATH, body)[1]["metadata"] == body["metadata"]
 
 
+def test_a_huge_setting_is_not_echoed(cluster):
+    body = {"input": "a", "max_output_tokens": 1, "metadata": {"k": [0.5] * 100_000}}
+    answer = call(cluster, "POST", PATH, body)[1]
+    assert (answer["metadata"], answer["max_output_tokens"]) == ({}, 1)
+
+
 IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}
 UNSUPPORTED = {"type": "object", "not": {"required": ["a"]}}
 
@@ -138,6 +144,9 @@ UNSUPPORTED = {"type": "object", "not": {"required": ["a"]}}
     [
         ("previous_response_id", {"previous_response_id": "resp_1"}),
         ("conversation", {"conversation": "conv_1"}),
+        ("response_format", {"response_format": {"type": "json_object"}}),
+        ("max_tokens", {"max_tokens": 5}),
+        ("text.format.type", {"text": {"format": {"schema": {"type": "object"}}}}),
         ("background", {"background": True}),
         ("truncation", {"truncation": "auto"}),
         ("include", {"include": ["message.output_text.logprobs"]}),

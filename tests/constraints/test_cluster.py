@@ -85,7 +85,7 @@ def test_a_bad_constraint_or_a_dead_end_disturbs_no_other_stream(fleet):
     no_two = {"bad_words": [{"ids": [ord("2")]}]}
     for fields, code, cause in [
         ({"json_schema": '{"not": {"type": "null"}}'}, "INVALID_ARGUMENT", "json_schema uses not"),
-        ({"regex": "123", "sampling": no_two}, "INTERNAL", "leave no token"),
+        ({"regex": "123", "sampling": no_two}, "INVALID_ARGUMENT", "leave no token"),
     ]:
         with pytest.raises(grpc.RpcError) as error:
             outputs(fleet, **fields)

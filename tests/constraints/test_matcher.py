@@ -12,10 +12,10 @@ from llguidance import LLParserLimits
 from benchmarks.random_schemas import random_schema
 from ftcluster import matching
 from ftcluster.sampling import Sampling
-from ftcluster.steps import Row, SampledToken, SequenceStart
+from ftcluster.steps import NOT_FINITE, Row, SampledToken, SequenceStart
 from ftcoord.api.constraints import Refusal
 from ftworker.grammars import MASK_S, DeadEnd, Grammars, Matcher
-from ftworker.history import NOT_FINITE, History
+from ftworker.history import History
 from tests.constraints.support import (
     END,
     GRAMMARS,

@@ -9,13 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcluster.steps import Row, SampledToken, SequenceStart
+from ftcluster.steps import NOT_FINITE, Row, SampledToken, SequenceStart
 from ftworker.grammars import DeadEnd, Grammars, Matcher, allows
-
-NOT_FINITE = (
-    "the model's logits are not finite (NaN or infinity): its weights may be damaged, "
-    "or it overflows float16 and needs `dtype: bfloat16`"
-)
 
 
 class Edits(NamedTuple):

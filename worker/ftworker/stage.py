@@ -16,9 +16,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ftcluster.steps import Activations, Row, SampledToken, Step, StepResult, Stop
+from ftcluster.steps import NOT_FINITE, Activations, Row, SampledToken, Step, StepResult, Stop
 from ftworker.grammars import Grammars
-from ftworker.history import NOT_FINITE, History
+from ftworker.history import History
 
 
 class Compute(Protocol):

@@ -10,6 +10,8 @@ from llguidance import regex_to_lark
 
 from ftcoord.api.schemas import SchemaError, enforceable
 
+ANY_OBJECT = {"type": "object"}
+
 # At most one space, or one line break and its indent, so that an output cannot run away in blanks.
 _WHITESPACE = r"\x20|\n[\x20\t]{0,40}"
 # Options of a Lark rule that forbid rolling a draft back, or that the sampler would not obey.
@@ -58,6 +60,8 @@ def _subgrammar(constraint: Constraint) -> dict[str, Any]:
     if not isinstance(value, str):
         raise Refusal(field, "must be a string")
     if constraint.kind == "regex":
+        if re.search("[\\ud800-\\udfff]", value):
+            raise Refusal(field, "holds half of a surrogate pair, which is not text")
         return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
     if option := _RULE_OPTION.search(value):
         raise Refusal(field, f"uses the rule option {option[1]}=, which is not supported")

@@ -8,11 +8,20 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from ftcluster.sampling import RANGES
 from ftcoord.api import limits
 from ftcoord.api.bodies import Body, Json, List, Part
-from ftcoord.api.constraints import Constraint
+from ftcoord.api.constraints import ANY_OBJECT, Constraint
 from ftcoord.api.params import check_count
 from ftcoord.api.statuses import InvalidField
 
-ANY_OBJECT = {"type": "object"}
+# Fields of chat completions that the other APIs spell in their own way, or lack.
+CHAT_ONLY: Json = {
+    "continue_final_message": False,
+    "logprobs": False,
+    "max_completion_tokens": None,
+    "n": 1,
+    "reasoning_effort": None,
+    "response_format": None,
+    "top_logprobs": 0,
+}
 
 
 class StructuredOutputs(Part):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ftcluster.steps import Step, StepResult, Stop
+from ftcluster.steps import NOT_FINITE, Step, StepResult, Stop
 from ftcoord.engine import routing
 from ftcoord.engine.beams import BeamJob
 from ftcoord.engine.job_queue import JobQueue
@@ -188,7 +188,8 @@ class Engine:
         if result.errors:
             for row in rows:
                 if cause := result.errors.get(row.sequence):
-                    self.fail(state, Internal(cause))
+                    kind = Internal if cause == NOT_FINITE else InvalidArgument
+                    self.fail(state, kind(cause))
                     return
         sampled = [result.sampled[row.sequence] if row.samples else [] for row in rows]
         if state.unscored:

@@ -15,13 +15,20 @@ _NAME = re.compile(r"[\w.:/\-]{0,256}")
 _TAGGED_KEY = re.compile(r"[^<>\n]{0,256}")
 _AFTER_AN_OBJECT = re.compile(r"[\s,;}\]]*")  # models miscount their brackets
 _LONGEST_HEADER = 64
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args")
 _TYPES = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 
 
 class CallReader:
-    def __init__(self, formats: Sequence[CallFormat], tools: Mapping[str, Tool], held: bool):
+    def __init__(
+        self,
+        formats: Sequence[CallFormat],
+        tools: Mapping[str, Tool],
+        held: bool,
+        only_offered: bool = False,
+    ):
         """If a grammar has `held` the calls, no spelling that it would not have seen is one."""
-        self._tools, self._held = tools, held
+        self._tools, self._held, self._only_offered = tools, held, only_offered
         self._odd_names = sorted((n for n in tools if not _NAME.fullmatch(n)), reverse=True)
         self._layouts: list[tuple[CallFormat, str]] = []
         marks: list[str] = []
@@ -60,7 +67,7 @@ class CallReader:
             elif part in ("$call", "$calls"):
                 calls = _objects(cursor, fenced=bool(mark))
             elif part == "$arguments":
-                calls = [(name, self._arguments(cursor, format.pairs, name, parts))]
+                calls = [(name, self._arguments(cursor, format, name))]
             else:
                 read_part(cursor, part, parts)
                 if part == mark:  # which some write twice
@@ -69,10 +76,16 @@ class CallReader:
         for part in parts:  # the call is whole, even if its closing marks are missing
             cursor.space()
             cursor.skip(part)
-        # With no mark, only the name tells a call from an answer.
-        if not all(name in self._tools or (mark and name.isprintable()) for name, _ in calls):
+        if not all(self._is_call(*call, marked=bool(mark)) for call in calls):
             raise Mismatch
         return [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls]
+
+    def _is_call(self, name: str, arguments: str, *, marked: bool) -> bool:
+        """A tool that the model made up needs a mark and arguments, or prose could pass for one."""
+        if name in self._tools:
+            return True
+        is_named = bool(name) and name.isprintable()
+        return marked and is_named and arguments != "{}" and not self._only_offered
 
     def _may_be_bare(self, cursor: Cursor, format: CallFormat) -> bool:
         if self._held or format.layout.startswith("$name"):
@@ -86,7 +99,8 @@ class CallReader:
             raise Mismatch
         return name
 
-    def _arguments(self, cursor: Cursor, pairs: Pairs | None, name: str, tail: list[str]) -> str:
+    def _arguments(self, cursor: Cursor, format: CallFormat, name: str) -> str:
+        pairs = format.pairs
         quote = pairs.quote if pairs else ""
         if cursor.take("{"):
             return as_object(cursor.members("}", quote))
@@ -95,7 +109,46 @@ class CallReader:
         if pairs.brackets[0]:
             cursor.expect(pairs.brackets[0])
             return as_object(cursor.members(pairs.brackets[1], quote))
-        return as_object(_tagged(cursor, pairs, self._tools.get(name), tail[0]))
+        return as_object(self._tagged(cursor, format, pairs, self._tools.get(name)))
+
+    def _tagged(
+        self, cursor: Cursor, format: CallFormat, pairs: Pairs, tool: Tool | None
+    ) -> dict[str, str]:
+        """Arguments between marks. Only a mark that ends the call shows that none is missing."""
+        before, _, after = pairs.layout.partition("$value")
+        opening, _, *middle = parts_of(before)
+        [closing] = parts_of(after)
+        tail = parts_of(format.tail)
+        ends = tail[:1] if self._held else (*tail, format.mark)
+        members: dict[str, str] = {}
+        while not any(map(cursor.sees, ends if members else tail[:1])):
+            cursor.expect(opening)
+            key = cursor.run(_TAGGED_KEY).strip()
+            for part in middle:
+                cursor.expect(part)
+            parameter = tool.parameters.get(key) if tool else None
+            if tool and tool.held and parameter and not (parameter.is_text or parameter.choices):
+                members[key] = cursor.value()
+                cursor.expect(closing)
+                cursor.space()
+                continue
+            start = cursor.at
+            text = _up_to(cursor, closing, (opening, *ends))
+            if (inner := self._inner_call(text, format, opening)) is not None:
+                cursor.quoted = start + len(text[:inner].rstrip())
+                raise Mismatch
+            if before.endswith("\n"):
+                text = text.removeprefix("\n").removesuffix("\n")
+            members[key] = _typed(text, parameter)
+        return members
+
+    def _inner_call(self, value: str, format: CallFormat, opening: str) -> int | None:
+        """Where a call begins that owns this value's closing mark, since this one had none."""
+        if self._held or (at := value.rfind(format.mark)) < 0:
+            return None
+        rest = "".join(value[at:].split())
+        heads = ("".join(format.head(name).split()) + opening for name in self._tools)
+        return at if any(map(rest.startswith, heads)) else None
 
 
 def read_part(cursor: Cursor, part: str, following: Sequence[str]) -> None:
@@ -133,7 +186,10 @@ def _objects(cursor: Cursor, fenced: bool) -> list[tuple[str, str]]:
 def _object(cursor: Cursor) -> tuple[str, str]:
     cursor.expect("{")
     members = cursor.members("}")
-    name, arguments = members.get("name", ""), members.get("arguments", members.get("parameters"))
+    name = members.get("name", "")
+    arguments = next((members[key] for key in _ARGUMENTS_KEYS if key in members), None)
+    if arguments is None and not members.keys() <= {"name", "id", "type"}:
+        raise Mismatch  # or what it does hold would be lost
     if arguments in (None, "null", '""'):
         arguments = "{}"
     elif arguments.startswith('"'):
@@ -141,30 +197,6 @@ def _object(cursor: Cursor) -> tuple[str, str]:
     if not (name.startswith('"') and arguments and arguments.startswith("{")):
         raise Mismatch
     return json.loads(name), arguments
-
-
-def _tagged(cursor: Cursor, pairs: Pairs, tool: Tool | None, end: str) -> dict[str, str]:
-    """Arguments between marks. Only `end` shows that none is missing."""
-    before, _, after = pairs.layout.partition("$value")
-    opening, _, *middle = parts_of(before)
-    [closing] = parts_of(after)
-    members = {}
-    while not cursor.sees(end):
-        cursor.expect(opening)
-        key = cursor.run(_TAGGED_KEY).strip()
-        for part in middle:
-            cursor.expect(part)
-        parameter = tool.parameters.get(key) if tool else None
-        if tool and tool.held and parameter and not (parameter.is_text or parameter.choices):
-            members[key] = cursor.value()
-            cursor.expect(closing)
-            cursor.space()
-            continue
-        text = _up_to(cursor, closing, (opening, end))
-        if before.endswith("\n"):
-            text = text.removeprefix("\n").removesuffix("\n")
-        members[key] = _typed(text, parameter)
-    return members
 
 
 def _up_to(cursor: Cursor, closing: str, followers: tuple[str, ...]) -> str:

@@ -30,6 +30,7 @@ class Chat:
     sent_bytes: int
     tool_choice: str = "auto"  # or "none", or "required"
     tool_name: str = ""  # the one tool that must be called
+    only_offered: bool = False  # others were withheld, so a call of any other name is no call
     parallel_calls: bool = True  # False: a reply makes at most one call
     continue_final_message: bool = False  # the reply goes on from the assistant's last message
     reasoning_effort: str = ""  # "none" turns thinking off, where the template can

@@ -12,14 +12,13 @@ from ftcoord.api.chat.grammar import ReplyGrammar
 from ftcoord.api.chat.parser import ReplyParser, ReplyRules
 from ftcoord.api.chat.prompt import Prompt
 from ftcoord.api.chat.schemas import Tool
-from ftcoord.api.constraints import Constraint
+from ftcoord.api.constraints import ANY_OBJECT, Constraint
 from ftcoord.api.grammars import GrammarCompiler
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop
 from ftcoord.checkpoints import Tokenizer
 from ftcoord.engine.request import Detokenizer, Request
 
-_ANY_OBJECT = {"type": "object"}
 _SINGLE_RETRIES = 4
 
 
@@ -55,7 +54,7 @@ class Reply:
         rules = ReplyRules(
             phase=prompt.phase,
             thought=prompt.dialect.thought,
-            calls=CallReader(formats, self._tools, self._held),
+            calls=CallReader(formats, self._tools, self._held, self._chat.only_offered),
             may_think=prompt.may_think or not constraint,
             parallel_calls=self._parallel_calls,
             verbatim=constraint is not None,
@@ -94,7 +93,7 @@ class Reply:
             elif tool.field in self._strict:
                 raise InvalidField(tool.field, "must describe an object")
             else:
-                tools[name] = replace(tool, schema=_ANY_OBJECT)
+                tools[name] = replace(tool, schema=ANY_OBJECT)
         retries = count()
         while True:
             grammar = await off_loop(self._chat.size, self._grammar, compiler)
@@ -107,7 +106,7 @@ class Reply:
                 if not (blamed or (lenient and error.field == "tools")):
                     raise
                 for tool in blamed if blamed and next(retries) < _SINGLE_RETRIES else lenient:
-                    tools[tool.name] = Tool(tool.name, _ANY_OBJECT, tool.field)
+                    tools[tool.name] = Tool(tool.name, ANY_OBJECT, tool.field)
 
     def _grammar(self, compiler: GrammarCompiler) -> ReplyGrammar:
         try:

@@ -13,7 +13,7 @@ from ftcoord.api import limits
 from ftcoord.api.bodies import Body, Json, List, Part, function, text_parts
 from ftcoord.api.chat import Chat, Message, ToolCall
 from ftcoord.api.constraints import Constraint
-from ftcoord.api.generation_body import GenerationBody
+from ftcoord.api.generation_body import CHAT_ONLY, GenerationBody
 from ftcoord.api.params import RequestParams
 from ftcoord.api.statuses import InvalidField
 
@@ -126,10 +126,11 @@ class CountBody(Body):
     """All that shapes the prompt."""
 
     unsupported: ClassVar[Json] = {
+        **CHAT_ONLY,
         "compaction": None,
         "container": None,
         "mcp_servers": [],
-        "n": 1,
+        "parallel_tool_calls": True,
         "resumption": None,
         "thread": None,
     }
@@ -152,6 +153,8 @@ class CountBody(Body):
         last, choice = messages[-1] if messages else None, self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise InvalidField("tool_choice.name", "is missing")
+        if choice.name and choice.type != "tool":
+            raise InvalidField("tool_choice.type", "must be tool, to give a name")
         return Chat(
             messages,
             [function(t.name, t.description, t.input_schema, t.strict) for t in self.tools],

@@ -30,15 +30,19 @@ class ChatMessage(Part):
     reasoning: str | None = None
     tool_calls: Annotated[List[CalledTool], Field(max_length=limits.MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: CalledFunction | None = None  # the older form of one call
 
     def neutral(self) -> Message:
+        calls = list(self.tool_calls or ())
+        if self.function_call and not calls:
+            calls.append(CalledTool(function=self.function_call))
         return Message(
             role=self.role,
-            content=self.content,
+            content=self.content or self.refusal or "",
             reasoning=self.reasoning_content or self.reasoning or "",
             tool_calls=[
-                ToolCall(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls or ()
+                ToolCall(call.id, call.function.name, call.function.arguments) for call in calls
             ],
             tool_call_id=self.tool_call_id or "",
             name=self.name or "",
@@ -94,6 +98,7 @@ class Conversation(Body):
             self._sent_bytes,
             tool_choice=mode,
             tool_name=name,
+            only_offered=self.tool_choice.type == "allowed_tools",
             parallel_calls=self.parallel_tool_calls,
             continue_final_message=self.continue_final_message,
             reasoning_effort=self.reasoning_effort,

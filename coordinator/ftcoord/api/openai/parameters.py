@@ -6,8 +6,8 @@ from pydantic import Field
 
 from ftcoord.api import limits
 from ftcoord.api.bodies import Json, Part
-from ftcoord.api.constraints import Constraint
-from ftcoord.api.generation_body import ANY_OBJECT, GenerationBody
+from ftcoord.api.constraints import ANY_OBJECT, Constraint
+from ftcoord.api.generation_body import GenerationBody
 from ftcoord.api.openai.conversation import Conversation
 from ftcoord.api.params import RequestParams, check_count
 from ftcoord.api.statuses import InvalidField
@@ -28,6 +28,8 @@ class ResponseFormat(Part):
 
     def constraint(self) -> Constraint | None:
         if self.type == "text":
+            if self.json_schema or self.schema_ is not None:
+                raise InvalidField("response_format.type", "must be json_schema, to give a schema")
             return None
         if self.json_schema:
             schema = self.json_schema.schema_

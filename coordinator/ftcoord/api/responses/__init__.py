@@ -21,8 +21,10 @@ def routes(service: Service) -> list[Route]:
     intake = Intake(service)
 
     async def create(request: Request) -> Exchange | Response:
-        body, params = await ResponsesBody.read(request, ResponsesBody.params)
-        progress = Progress(body, body.model or service.config.name)
+        body, (params, echoed) = await ResponsesBody.read(
+            request, lambda body: (body.params(), body.echoed())
+        )
+        progress = Progress(echoed, body.model or service.config.name)
         try:
             answer = await intake.open(params)
         except ContextExceeded as error:

@@ -1,8 +1,9 @@
 """The body of a request for a response, and the RequestParams that it stands for."""
 # ruff: noqa: RUF012  (pydantic copies a default)
 
+import json
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -10,8 +11,8 @@ from pydantic import BeforeValidator, Field
 from ftcoord.api import limits
 from ftcoord.api.bodies import Json, List, Part, check_neutral, text_parts
 from ftcoord.api.chat import Chat, Message, ToolCall
-from ftcoord.api.constraints import Constraint
-from ftcoord.api.generation_body import ANY_OBJECT, GenerationBody
+from ftcoord.api.constraints import ANY_OBJECT, Constraint
+from ftcoord.api.generation_body import CHAT_ONLY, GenerationBody
 from ftcoord.api.params import RequestParams
 from ftcoord.api.responses import tools
 from ftcoord.api.responses.tools import Offered, ToolOrNamespace
@@ -19,6 +20,8 @@ from ftcoord.api.statuses import InvalidField
 
 _TEXT_KINDS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 Content = Annotated[str, text_parts(dict.fromkeys(_TEXT_KINDS, "text") | {"refusal": "refusal"})]
+# Characters of one setting. Several of a stream's events repeat it, and are written on the loop.
+_MOST_ECHOED = 1 << 17
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -78,6 +81,15 @@ def _reply(items: Sequence[Item]) -> Message:
     )
 
 
+def _is_small(value: object) -> bool:
+    """It reads no further than the limit."""
+    sizes = accumulate(map(len, json.JSONEncoder(ensure_ascii=False).iterencode(value)))
+    try:
+        return all(size <= _MOST_ECHOED for size in sizes)
+    except RecursionError:
+        return False
+
+
 def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
@@ -111,14 +123,14 @@ class ReasoningConfig(Part):
 
 class ResponsesBody(GenerationBody):
     unsupported: ClassVar[Json] = {
+        **CHAT_ONLY,
         "background": False,
         "context_management": [],
         "conversation": None,
+        "max_tokens": None,
         "moderation": None,
-        "n": 1,
         "previous_response_id": None,
         "prompt": None,
-        "top_logprobs": 0,
         "truncation": "disabled",
     }
 
@@ -151,6 +163,7 @@ class ResponsesBody(GenerationBody):
             self._sent_bytes,
             tool_choice="required" if is_named else mode,
             tool_name=tools.flat_name(choice.namespace, choice.name) if is_named else "",
+            only_offered=choice.type == "allowed_tools",
             parallel_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort or "",
         )
@@ -160,10 +173,10 @@ class ResponsesBody(GenerationBody):
         settings = self.settings(self._format(), **names)
         return RequestParams(chat, max_new_tokens=self.max_output_tokens, **settings)
 
-    @property
     def echoed(self) -> Json:
         """The settings that a response repeats, as the client wrote them."""
-        return {name: self._given.get(name, default) for name, default in _ECHOED.items()}
+        given = {name: self._given[name] for name in _ECHOED.keys() & self._given.keys()}
+        return _ECHOED | {name: value for name, value in given.items() if _is_small(value)}
 
     def tool_set(self) -> dict[str, Offered]:
         """The tools that the model may call."""
@@ -189,7 +202,11 @@ class ResponsesBody(GenerationBody):
 
     def _format(self) -> Constraint | None:
         given = self.text.format
-        if given is None or given.type == "text":
+        if given is None:
+            return None
+        if given.type == "text":
+            if given.schema_ is not None:
+                raise InvalidField("text.format.type", "must be json_schema, to give a schema")
             return None
         if given.type == "json_object":
             return Constraint("json_schema", ANY_OBJECT, "text.format")

@@ -8,7 +8,6 @@ from itertools import count
 from ftcoord.api.answer import Answer, Output
 from ftcoord.api.blocks import Prose, Writer
 from ftcoord.api.bodies import Json
-from ftcoord.api.responses.body import ResponsesBody
 from ftcoord.api.responses.tools import Offered, input_of_arguments
 from ftcoord.api.statuses import message_of, status_of
 from ftcoord.engine.events import Text, ToolCall
@@ -25,7 +24,7 @@ def _new_id(prefix: str) -> str:
 class Progress:
     """The response itself, and the events that carry all of it."""
 
-    def __init__(self, body: ResponsesBody, model: str) -> None:
+    def __init__(self, echoed: Json, model: str) -> None:
         self._numbers = count()
         self.response: Json = {
             "id": _new_id("resp"),
@@ -38,7 +37,7 @@ class Progress:
             "output": [],
             "usage": None,
             "store": False,
-            **body.echoed,
+            **echoed,
         }
 
     def event(self, name: str, **fields: object) -> Json:
