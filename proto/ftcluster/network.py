@@ -74,6 +74,8 @@ def channel_options(timeout_s: float = 60, *, patient: bool = False) -> Options:
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 400),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted pod has a new address
+        # Before the coordinator would close it, which gRPC reports on the caller's terminal.
+        ("grpc.client_idle_timeout_ms", 20_000),
         *keepalive(timeout_s, patient),
     ]
 
