@@ -4,6 +4,8 @@ PROTOS := $(wildcard proto/ftcluster/*/*.proto)
 NATIVE := $(shell find $(wildcard cuda_ops/csrc tests benchmarks) -type f \
 	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -not -path '*/node_modules/*')
 STUBS_TO ?= proto
+# Two at a time, and a file's tests together, since they share daemons.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install run test test-slow lint format stubs
 
@@ -39,10 +41,10 @@ run: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" exec examples/quickstart.sh
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: install .venv-triton/installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .
