@@ -92,7 +92,8 @@ def test_a_worker_can_be_drained_as_soon_as_its_successor_has_joined(tmp_path, t
 @pytest.mark.slow
 def test_workers_rejoin_a_restarted_coordinator_without_reloading(tmp_path, tiny_llama):
     with Cluster(tmp_path, tiny_llama, stages=2, wait=False) as cluster:
-        faults = [Faults(cluster, name) for name in "ab"]
+        # So slow that a second stage pays for its hop, and `auto` too chooses two.
+        faults = [Faults(cluster, name, armed=["feeble"]) for name in "ab"]
         before = cluster.wait_ready()
         expected = together(cluster, REQUESTS)
         for each in faults:
@@ -159,8 +160,11 @@ def test_deaths_while_fetching_loading_and_warming_up_and_quick_restarts_leave_n
             Faults(cluster, "flaky", armed=[phase])
             assert cluster.workers["flaky"].wait() == -signal.SIGKILL
         cluster.start_worker("flaky")
-        status = cluster.wait_ready(stages=2)
-        assert sorted(worker.name for worker in status.workers) == ["flaky", "w0"]
+        status = cluster.wait_ready(stages=1)  # once the demand for two is met, it is left out
+        assert [(w.name, w.quarantine_s > 0) for w in status.workers] == [
+            ("w0", False),
+            ("flaky", True),
+        ]
         assert len(cluster.generate([1, 2], max_new_tokens=3).token_ids) == 3
 
 

@@ -111,7 +111,11 @@ def test_a_long_answer_stays_in_view_until_one_scrolls_up(page, server):
         expect(log).to_be_focused()
         page.keyboard.press("PageUp")
 
-    for scroll_up in (by_wheel, by_keyboard, lambda: log.evaluate("log => log.scrollTop -= 30")):
+    def by_dragging():
+        log.dispatch_event("pointerdown")
+        log.evaluate("log => log.scrollTop -= 30")
+
+    for scroll_up in (by_wheel, by_keyboard, by_dragging):
         scroll_up()
         expect(button(page, "Jump to the latest")).to_be_visible()
         expect(grow()).not_to_be_in_viewport()
@@ -270,3 +274,21 @@ def test_replicas_and_quarantine_show_and_a_coordinator_may_know_of_neither(page
     server.status = {"reason": "loading", "workers": [worker("old", stage=0), worker("spare")]}
     expect(page.locator(".name")).to_have_text(["old"])
     expect(page.locator(".title:visible, .quarantine:visible, #join:visible")).to_have_count(0)
+
+
+def test_a_jump_to_the_latest_outlasts_a_scroll_that_is_still_gliding(page, server):
+    log = page.locator("#log")
+    send(page, "Go on and on")
+    server.say(text("".join(f"line {number}\n\n" for number in range(200))))
+    expect(page.get_by_text("line 199", exact=True)).to_be_in_viewport()
+    log.evaluate(
+        """log => log.addEventListener("keydown", () => {
+          const jump = () => document.querySelector("#latest").click();
+          log.addEventListener("scroll", () => (window.jumped = !jump()), { once: true });
+        })"""
+    )
+    log.press("PageUp")
+    page.wait_for_function("() => window.jumped")
+    page.wait_for_timeout(500)  # longer than a glide, whose end not every browser reports
+    server.say(text("the end"))
+    expect(page.get_by_text("the end", exact=True)).to_be_in_viewport()

@@ -1,6 +1,7 @@
 // The conversation: its turns, its scrolling, and the field to write in.
 
 const RAW_TOKENS = 256; // the default limit when continuing a text, which may never end by itself
+const GLIDE_MS = 2000;
 const log = $("#log");
 const field = $("#prompt");
 
@@ -10,6 +11,8 @@ let running = null;
 /** Whether the log keeps its end in view. Scrolling up ends that, and scrolling back resumes it. */
 let following = true;
 let lastScrollTop = 0;
+/** Until when a smooth scroll up may go on. A jump to the end does not stop it. */
+let glidesUntil = 0;
 
 const isRaw = () => $("#mode").value === "text" || !samples.at(-1)?.has_chat_template;
 
@@ -65,6 +68,7 @@ function follow(on) {
 function noteScroll() {
   const moved = log.scrollTop - lastScrollTop;
   const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 2;
+  if (moved < 0 && following && performance.now() < glidesUntil) return scrollToEnd();
   if (moved < 0 && !atEnd) follow(false);
   if (moved > 0 && atEnd) follow(true);
   lastScrollTop = log.scrollTop;
@@ -72,6 +76,7 @@ function noteScroll() {
 
 /** A smooth scroll starts slowly, and the next token would undo it before it showed. */
 function meanToScrollUp() {
+  glidesUntil = performance.now() + GLIDE_MS;
   if (log.scrollTop > 0) follow(false);
 }
 
@@ -192,6 +197,7 @@ field.addEventListener("keydown", (event) => {
 document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
 
 log.addEventListener("scroll", noteScroll);
+log.addEventListener("pointerdown", () => (glidesUntil = 0));
 log.addEventListener("wheel", (event) => event.deltaY < 0 && meanToScrollUp(), { passive: true });
 log.addEventListener("keydown", (event) => ["ArrowUp", "PageUp", "Home"].includes(event.key) && meanToScrollUp());
 new ResizeObserver(() => following && scrollToEnd()).observe(log);
