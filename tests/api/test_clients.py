@@ -210,7 +210,7 @@ def test_an_operator_waits_for_the_cluster_and_drains_a_worker(tmp_path, model):
 
         assert ftctl(cluster, "drain", "w0").returncode == 2  # nobody else could hold the model
         cluster.start_worker("w1")
-        cluster.wait_ready(stages=2)
+        cluster.wait_until(lambda status: len(status.workers) == 2)
         assert ftctl(cluster, "drain", "w0").returncode == 0
         assert [worker.name for worker in cluster.wait_ready(stages=1).workers] == ["w1"]
 

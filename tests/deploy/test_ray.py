@@ -88,7 +88,9 @@ def test_ray_places_the_workers_restores_one_and_ends_them(tmp_path, tiny_llama)
     ray = {"address": "127.0.0.2:6379", "workers": 2}
     with ray_cluster(tmp_path, "127.0.0.2") as (head, add_node):
         nodes = [head, add_node("127.0.0.3")]
-        with Cluster(tmp_path, tiny_llama, ray=ray, env=RAY, cluster_token="a-secret") as cluster:
+        with Cluster(
+            tmp_path, tiny_llama, stages=2, ray=ray, env=RAY, cluster_token="a-secret"
+        ) as cluster:
             before = cluster.wait_ready(stages=2)
             check_answer(cluster, tiny_llama)
             [victim], [bystander] = (node.workers() for node in nodes)
@@ -124,7 +126,7 @@ def test_a_worker_moves_when_its_node_is_lost(tmp_path, tiny_llama):
         assert "set cluster_listen" in refusal(tmp_path / "loopback", tiny_llama, ray)
 
         settings = {"cluster_listen": "0.0.0.0:8100", "cluster_token": "a-secret"}
-        with Cluster(tmp_path, tiny_llama, ray=ray, env=RAY, **settings) as cluster:
+        with Cluster(tmp_path, tiny_llama, stages=2, ray=ray, env=RAY, **settings) as cluster:
 
             def hosts(status):
                 return {worker.address.partition(":")[0] for worker in status.workers}
