@@ -153,9 +153,9 @@ def test_a_waiting_stream_has_a_heartbeat_and_a_failure_is_its_last_event(tmp_pa
     with Cluster(tmp_path, model, workers=1, recovery_timeout_s=13) as cluster:
         cluster.workers["w0"].end()
         to_messages, to_responses = connect(cluster), connect(cluster)
-        body = {"messages": HELLO, "input": "a", "max_tokens": 9, "stream": True}
+        body = {"messages": HELLO, "max_tokens": 9, "stream": True}
         to_messages.request("POST", PATH, json.dumps(body))
-        to_responses.request("POST", "/v1/responses", json.dumps(body))
+        to_responses.request("POST", "/v1/responses", json.dumps({"input": "a", "stream": True}))
         messages, responses = (
             named_events(connection.getresponse().read().decode())
             for connection in (to_messages, to_responses)
