@@ -27,6 +27,9 @@ _START_FIELDS = (
     "grammar",
 )
 _SAMPLING = TypeAdapter(Sampling)
+# numpy has no bfloat16, so int16 holds its bits.
+_ACTIVATION_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.int16}
+_ACTIVATION_NAMES = {held: name for name, held in _ACTIVATION_TYPES.items()}
 
 
 class MalformedStep(ValueError):
@@ -43,7 +46,8 @@ def decode_role(role: wire.Role) -> Role:
 
 
 def encode_step(step: Step) -> wire.Step:
-    rows = step.rows
+    """All but the activations' values, which travel beside the message as they are."""
+    rows, activations = step.rows, step.activations
     heads = [(r.sequence, r.start, len(r.tokens), *r[4:]) for r in rows]
     return wire.Step(
         epoch=step.epoch,
@@ -54,12 +58,12 @@ def encode_step(step: Step) -> wire.Step:
         copies=_encode_copies(step.copies),
         state_copies=_encode_copies(step.state_copies),
         starts=map(_encode_start, step.starts),
-        hidden_size=0 if step.activations is None else step.activations.shape[1],
-        activations=b"" if step.activations is None else step.activations.tobytes(),
+        hidden_size=0 if activations is None else activations.shape[1],
+        activation_type="" if activations is None else _ACTIVATION_NAMES[activations.dtype.type],
     )
 
 
-def decode_step(message: wire.Step) -> Step:
+def decode_step(message: wire.Step, payload: bytes | memoryview = b"") -> Step:
     try:
         heads = np.frombuffer(message.rows, np.int64).reshape(-1, 8).tolist()
         copies, state_copies = map(_decode_copies, (message.copies, message.state_copies))
@@ -68,7 +72,10 @@ def decode_step(message: wire.Step) -> Step:
         activations = None
         if message.hidden_size:
             shape = len(tokens), message.hidden_size
-            activations = np.frombuffer(message.activations, np.float32).reshape(shape)
+            dtype = _ACTIVATION_TYPES[message.activation_type]
+            activations = np.frombuffer(payload, dtype).reshape(shape)
+    except KeyError:
+        raise MalformedStep("the activations are of an unknown type") from None
     except ValidationError:
         raise MalformedStep("the sampling settings cannot be read") from None
     except ValueError as error:

@@ -100,8 +100,13 @@ def open_channel(
     return grpc.secure_channel(str(address), tls.channel_credentials(), options)
 
 
-def listening_socket(address: Address) -> socket.socket:
+def listening_socket(address: Address, *, dual_stack: bool = False) -> socket.socket:
+    """With `dual_stack`, either wildcard takes both IPv4 and IPv6, as it does for gRPC."""
     try:
+        if dual_stack and address.is_wildcard and socket.has_dualstack_ipv6():
+            return socket.create_server(
+                ("::", address.port), family=socket.AF_INET6, backlog=2048, dualstack_ipv6=True
+            )
         return socket.create_server(address, family=address.family, backlog=2048)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]

@@ -1,6 +1,7 @@
 """Who may call what. Every port of both daemons is guarded by a `Gate` from this file."""
 
 import hmac
+import ssl
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -124,6 +125,28 @@ class Tls:
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(_read_pem(self.ca) if self.ca else None)
+
+    def server_context(self) -> ssl.SSLContext:
+        """For a port that is not gRPC's own, and that gRPC clients may call too."""
+        if self.cert is None or self.key is None:
+            raise UserError("TLS needs both a certificate and its key")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["h2"])
+        try:
+            context.load_cert_chain(self.cert, self.key, password="")  # or it would prompt for one
+        except OSError:
+            cause = "check that the TLS key belongs to the certificate, and has no passphrase"
+            raise UserError(f"cannot use {self.cert} with {self.key}: {cause}") from None
+        return context
+
+    def client_context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # `ca` need not be a root
+        if self.ca:
+            context.load_verify_locations(self.ca)
+        else:
+            context.load_default_certs()
+        return context
 
 
 def _read_pem(path: Path) -> bytes:

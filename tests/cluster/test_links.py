@@ -10,9 +10,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ftcluster import codec, network
 from ftcluster.network import Address
-from ftcluster.security import Tls, bearer
+from ftcluster.security import Tls
 from ftcluster.steps import Row, Step
-from ftcluster.v1 import cluster_pb2, cluster_pb2_grpc, weights_pb2
+from ftcluster.v1 import cluster_pb2, weights_pb2
+from ftworker.hops import STEPS
+from ftworker.links import Dialer
 from tests.support.certificates import self_signed
 from tests.support.checkpoints import reference_greedy, tiny_checkpoint
 from tests.support.cluster import Cluster
@@ -38,6 +40,11 @@ def connect(cluster, address, timeout_s=60):
     return network.open_channel(Address.parse(address), tls, timeout_s)
 
 
+def link_to(cluster, worker, token=TOKEN):
+    dialer = Dialer("test", "127.0.0.1", token, Tls(ca=cluster.settings["tls"]["ca"]), 60)
+    return dialer.connect(cluster_pb2.Peer(name=worker.name, address=worker.address), STEPS)
+
+
 def ports(cluster):
     return [cluster.settings["cluster_listen"], *(w.address for w in cluster.status().workers)]
 
@@ -56,6 +63,12 @@ def test_every_internal_method_refuses_all_but_the_token_on_every_port(cluster):
                 served |= code != grpc.StatusCode.UNIMPLEMENTED
         assert served, method
         assert outcome(cluster.channel, method, KEY) == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_a_worker_takes_steps_only_with_the_token(cluster):
+    for secret in (None, KEY, TOKEN[:-1], TOKEN + "x"):
+        with pytest.raises(ConnectionError, match="missing or wrong cluster token"):
+            link_to(cluster, cluster.stages()[1], secret)
 
 
 def test_a_workers_health_check_is_open(cluster):
@@ -93,11 +106,10 @@ def test_a_malformed_step_is_refused_and_the_pipeline_goes_on(cluster):
     expected = cluster.generate([1, 2, 3], max_new_tokens=5)
     stray = Row(1, 0, array("i", [1]), array("i", [before.kv_blocks_total]))
     message = codec.encode_step(Step(before.epoch, 1, [stray]))
-    with (
-        connect(cluster, before.workers[0].address) as channel,
-        pytest.raises(grpc.RpcError, match="a block outside the KV cache"),
-    ):
-        cluster_pb2_grpc.HopStub(channel).Steps(iter([message]), metadata=bearer(TOKEN))
+    with link_to(cluster, before.workers[0]) as connection:
+        connection.send(message.SerializeToString())
+        with pytest.raises(ConnectionError, match="a block outside the KV cache"):
+            connection.receive()
     assert cluster.generate([1, 2, 3], max_new_tokens=5) == expected
     assert cluster.status().epoch == before.epoch
 

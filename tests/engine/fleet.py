@@ -222,7 +222,8 @@ class Fleet:
         if step.epoch == process.epoch:
             process.received += 1
             if self.on_wire:
-                step = codec.decode_step(codec.encode_step(step))
+                payload = b"" if step.activations is None else step.activations.tobytes()
+                step = codec.decode_step(codec.encode_step(step), payload)
                 check_step(step, process.bounds)
             self._compute(process, self._run, step)
 

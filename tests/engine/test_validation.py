@@ -20,9 +20,14 @@ START = SequenceStart(
 STEP = Step(7, 1, [ROW], [(1, 2)], [START], np.ones((2, 3), np.float32))
 
 
-def receive(message):
-    check_step(step := codec.decode_step(message), BOUNDS)
+def receive(message, payload):
+    check_step(step := codec.decode_step(message, payload), BOUNDS)
     return step
+
+
+def send(step):
+    payload = b"" if step.activations is None else step.activations.tobytes()
+    return receive(codec.encode_step(step), payload)
 
 
 def with_row(**changes):
@@ -34,7 +39,7 @@ def with_start(**changes):
 
 
 def test_a_good_step_arrives_as_it_was_sent():
-    step = receive(codec.encode_step(STEP))
+    step = send(STEP)
     assert np.array_equal(step.activations, STEP.activations)
     assert replace(step, activations=None) == replace(STEP, activations=None)
 
@@ -65,14 +70,24 @@ def test_a_good_step_arrives_as_it_was_sent():
 )
 def test_a_bad_step_is_refused(step, complaint):
     with pytest.raises(codec.MalformedStep, match=complaint):
-        receive(codec.encode_step(step))
+        send(step)
 
 
-@pytest.mark.parametrize("field", ["rows", "tokens", "blocks", "copies", "activations"])
+@pytest.mark.parametrize("field", ["rows", "tokens", "blocks", "copies"])
 def test_a_truncated_array_is_refused(field):
     message = codec.encode_step(STEP)
     whole = getattr(message, field)
     for length in range(1, len(whole)):
         setattr(message, field, whole[:length])
         with pytest.raises(codec.MalformedStep):
-            receive(message)
+            receive(message, STEP.activations.tobytes())
+
+
+def test_activations_that_are_cut_short_or_of_another_type_are_refused():
+    message, whole = codec.encode_step(STEP), STEP.activations.tobytes()
+    for length in range(len(whole)):
+        with pytest.raises(codec.MalformedStep, match="wrong size"):
+            receive(message, whole[:length])
+    message.activation_type = "int32"
+    with pytest.raises(codec.MalformedStep, match="unknown type"):
+        receive(message, whole)

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import grpc
@@ -23,7 +23,8 @@ from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 from ftworker.device import Device
 from ftworker.executor import Executor
-from ftworker.hops import Dialer, Port
+from ftworker.hops import STEPS, receive_steps
+from ftworker.links import Dialer, Port
 from ftworker.ranks import host_rendezvous
 from ftworker.session import Session
 from ftworker.weights import WeightStore
@@ -138,7 +139,8 @@ class Daemon:
 
     def _open_port(self, host: str, port: int | None) -> Port:
         name, tls = self._settings.name, self._settings.tls
-        opened = Port(name, self._executor.receive, host, port, self._token, tls)
+        opened = Port(name, host, port, self._token, tls)
+        opened.serve(STEPS, partial(receive_steps, self._executor.receive))
         if not (tls or opened.address.is_loopback):
             log.warning("%s is open to the network without TLS: see --tls-cert", opened.address)
         return opened

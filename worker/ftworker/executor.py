@@ -25,7 +25,8 @@ from ftcluster.v1 import cluster_pb2 as wire
 from ftops.check import check
 from ftops.ops import Ops
 from ftworker.grammars import Grammars
-from ftworker.hops import Dialer, Link
+from ftworker.hops import Link
+from ftworker.links import Dialer
 from ftworker.model.decoder import Decoder
 from ftworker.model.loader import Loader
 from ftworker.model.runner import Alone, Runner
@@ -124,12 +125,12 @@ class Executor:
         self.end_epoch()
         self._tasks.put(self._unload)
 
-    def receive(self, message: wire.Step) -> None:
+    def receive(self, message: wire.Step, payload: bytes | memoryview = b"") -> None:
         """Queue a step, from any thread. One of another epoch is a straggler, and is discarded."""
         loaded = self.loaded
         if loaded is None or loaded.bounds is None or loaded.epoch != message.epoch:
             return
-        step = codec.decode_step(message)
+        step = codec.decode_step(message, payload)
         check_step(step, loaded.bounds)
         if step.number != loaded.expected_step:
             raise codec.MalformedStep(f"step {step.number} came in place of {loaded.expected_step}")

@@ -1,129 +1,43 @@
-"""The links between workers: this worker's port, and its streams to others."""
+"""Steps on their way to the next stage, or from a stage's first rank to its others."""
 
-import queue
+import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
-import grpc
-import numpy as np
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-
-from ftcluster import codec, network
-from ftcluster.errors import UserError
-from ftcluster.network import Address
-from ftcluster.security import Gate, Guard, Tls, bearer, cluster_rule
+from ftcluster import codec
 from ftcluster.steps import Step
 from ftcluster.v1 import cluster_pb2 as wire
-from ftcluster.v1.cluster_pb2_grpc import HopServicer, HopStub, add_HopServicer_to_server
+from ftworker.links import Connection, Dialer
+from ftworker.links.connection import frame
+from ftworker.links.dialer import describe
 from ftworker.stage import Counters
 
-_PORTS = range(8101, 8101 + 512)
-# Activations travel in pieces, and each one that arrives shows that a slow link is alive.
-_PIECE_BYTES = 1 << 17
+STEPS = "steps"  # the kind of connection
+
+_WATCH_S = 0.1  # how soon an idle link's end is noticed
 
 
-class Port(HopServicer):
-    """Listens for steps. A port of None is the first free one from 8101."""
-
-    def __init__(
-        self,
-        name: str,
-        receive: Callable[[wire.Step], None],
-        host: str,
-        port: int | None,
-        token: str | None,
-        tls: Tls | None,
-    ) -> None:
-        self._name, self._receive = name, receive
-        self.pieces = 0
-        if not (token or Address(host, 0).is_loopback):
-            raise UserError(f"other hosts can reach {host}, so set FT_CLUSTER_TOKEN")
-        self._server = grpc.server(
-            ThreadPoolExecutor(64),
-            interceptors=[Guard(Gate(cluster_rule(token)))],
-            options=network.server_options(network.MAX_HOP_BYTES, patient=True),
-        )
-        add_HopServicer_to_server(self, self._server)
-        checks = health.HealthServicer()
-        checks.set("liveness", health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
-        *earlier, final = _PORTS if port is None else [port]
-        for candidate in earlier:
-            with suppress(UserError):
-                self.address = network.bind(self._server, Address(host, candidate), tls)
-                break
-        else:
-            self.address = network.bind(self._server, Address(host, final), tls)
-        self._server.start()
-
-    def Identify(self, request: wire.Empty, context: grpc.ServicerContext) -> wire.Identity:
-        return wire.Identity(name=self._name)
-
-    def Steps(
-        self, request_iterator: Iterator[wire.Step], context: grpc.ServicerContext
-    ) -> wire.Empty:
-        try:
-            for message in request_iterator:
-                if message.bytes_to_follow:
-                    message.activations = self._gather(message, request_iterator)
-                self._receive(message)
-        except codec.MalformedStep as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        return wire.Empty()
-
-    def _gather(self, first: wire.Step, later: Iterator[wire.Step]) -> bytes:
-        pieces, missing = [], first.bytes_to_follow
-        while missing > 0 and (message := next(later, None)):
-            pieces.append(message.activations)
-            missing -= len(pieces[-1])
-            self.pieces += 1
-        return b"".join(pieces)
+def receive_steps(deliver: Callable[[wire.Step, memoryview], None], connection: Connection) -> None:
+    while True:
+        head, activations = connection.receive()
+        deliver(wire.Step.FromString(head), activations.data)
+        del activations  # its memory may serve the next step
 
 
-@dataclass(frozen=True)
-class Dialer:
-    """How this worker calls others."""
-
-    name: str
-    coordinator_host: str
-    token: str | None
-    tls: Tls | None
-    timeout_s: float
-
-    def resolve(self, advertised: str) -> Address:
-        address = Address.parse(advertised)
-        return address._replace(host=self.coordinator_host) if address.is_wildcard else address
-
-    def channel(self, peer: wire.Peer) -> grpc.Channel:
-        return network.open_channel(
-            self.resolve(peer.address), self.tls, self.timeout_s, patient=True
-        )
-
-    def fault(self, peer: wire.Peer) -> str | None:
-        """Try a link, and say what is wrong with it."""
-        with self.channel(peer) as channel:
-            try:
-                found = HopStub(channel).Identify(
-                    wire.Empty(), timeout=self.timeout_s, metadata=bearer(self.token)
-                )
-            except grpc.RpcError as error:
-                cause = error.details()
-            else:
-                if found.name == peer.name:
-                    return None
-                cause = f"{found.name} is there"
-        return (
-            f"the link from {self.name} to {peer.name} at {self.resolve(peer.address)} is down "
-            f"({cause}); check the firewall, and that worker's --advertise"
-        )
+class _Unsent(NamedTuple):
+    runs: list[memoryview]
+    since: float
 
 
 class Link:
-    """One ordered stream of steps. gRPC's own thread encodes and writes them."""
+    """One ordered stream of steps. `send` never waits for the network.
+
+    A small step goes straight to the kernel, which spares it the wait for another thread. The
+    link's own thread writes whatever is left, while the next step is computed.
+    """
 
     def __init__(
         self,
@@ -132,42 +46,66 @@ class Link:
         counters: Counters,
         failed: Callable[[str, str], None],
     ) -> None:
-        self._counters = counters
-        self._queue: queue.SimpleQueue[tuple[Step, float] | None] = queue.SimpleQueue()
-        self._channel = dialer.channel(peer)
+        self._dialer, self._peer, self._counters, self._failed = dialer, peer, counters, failed
+        self._changed = threading.Condition()
+        self._backlog: deque[_Unsent] = deque()  # while it has any, the connection is the thread's
+        self._connection: Connection | None = None
         self._closed = False
-
-        def ended(call: Any) -> None:
-            if not self._closed:
-                cause = call.details().partition(" (")[0]  # the rest is gRPC's own business
-                failed(peer.name, f"the link from {dialer.name} to {peer.name} broke: {cause}")
-
-        steps = HopStub(self._channel).Steps
-        self._call = steps.future(self._messages(), metadata=bearer(dialer.token))
-        self._call.add_done_callback(ended)
+        threading.Thread(target=self._run, name="hop", daemon=True).start()
 
     def send(self, step: Step) -> None:
-        self._queue.put((step, time.perf_counter()))
+        since = time.perf_counter()
+        payload = [] if step.activations is None else [step.activations]
+        runs = frame(codec.encode_step(step).SerializeToString(), *payload)
+        with self._changed:
+            if self._connection and not self._backlog and len(runs) == 1:
+                with suppress(OSError):  # the thread will meet it too
+                    runs[0] = self._connection.stream.write_some(runs[0])
+            if any(runs):
+                self._backlog.append(_Unsent(runs, since))
+                self._changed.notify()
+            else:
+                self._count(since)
 
     def close(self) -> None:
-        self._closed = True
-        self._queue.put(None)
-        self._channel.close()
+        with self._changed:
+            self._closed = True
+            if self._connection:
+                self._connection.abort()
+            self._changed.notify()
 
-    def _messages(self) -> Iterator[wire.Step]:
-        for step, since in iter(self._queue.get, None):
-            yield from _pieces(step)
-            self._counters.hop_s += time.perf_counter() - since
-            self._counters.hops += 1
+    def _run(self) -> None:
+        try:
+            with self._dialer.connect(self._peer, STEPS) as connection:
+                try:
+                    self._connection = connection
+                    while self._await_backlog(connection):
+                        self._write_oldest(connection)
+                finally:
+                    with self._changed:
+                        self._connection = None
+        except OSError as error:
+            if not self._closed:
+                link = f"the link from {self._dialer.name} to {self._peer.name}"
+                self._failed(self._peer.name, f"{link} broke: {describe(error)}")
 
+    def _await_backlog(self, connection: Connection) -> bool:
+        """False once the link is closed."""
+        with self._changed:
+            while not self._closed:
+                if connection.stream.is_readable():
+                    connection.receive()  # raises: a stage answers only to refuse
+                if self._backlog:
+                    return True
+                self._changed.wait(_WATCH_S)
+        return False
 
-def _pieces(step: Step) -> Iterator[wire.Step]:
-    if step.activations is None or step.activations.nbytes <= _PIECE_BYTES:
-        yield codec.encode_step(step)
-        return
-    data = np.ascontiguousarray(step.activations).reshape(-1).view(np.uint8)
-    first = codec.encode_step(replace(step, activations=step.activations[:0]))
-    first.bytes_to_follow = len(data)
-    yield first
-    for at in range(0, len(data), _PIECE_BYTES):
-        yield wire.Step(activations=data[at : at + _PIECE_BYTES].tobytes())
+    def _write_oldest(self, connection: Connection) -> None:
+        for run in self._backlog[0].runs:
+            connection.stream.write(run)
+        with self._changed:
+            self._count(self._backlog.popleft().since)
+
+    def _count(self, since: float) -> None:
+        self._counters.hop_s += time.perf_counter() - since
+        self._counters.hops += 1

@@ -21,7 +21,8 @@ from ftcluster.steps import Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 from ftworker.executor import Executor, Model, Superseded
-from ftworker.hops import Dialer, Port
+from ftworker.hops import STEPS
+from ftworker.links import Dialer, Port
 from ftworker.weights import WeightStore
 
 log = logging.getLogger(__name__)
@@ -157,7 +158,8 @@ class Session:
 
     def _pulse(self) -> wire.Pulse:
         executor, loaded = self._executor, self._executor.loaded
-        worked = executor.progress + self._busy_beats + self._weights.reads + self._port.pieces
+        received = self._port.bytes_received[STEPS]
+        worked = executor.progress + self._busy_beats + self._weights.reads + received
         pulse = wire.Pulse(fetched=self._fetched, worked=worked)
         if loaded:
             pulse.epoch, pulse.steps_received = loaded.epoch, loaded.expected_step

@@ -36,7 +36,38 @@ class Empty(_message.Message):
 Global___Empty: _TypeAlias = Empty  # noqa: Y015
 
 @_typing.final
+class LinkOpening(_message.Message):
+    """The first message on a link between workers. ftworker.links has the framing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    kind: _builtins.str
+    """Which handler is to serve it."""
+    background: _builtins.bool
+    """In both directions, it yields to other traffic."""
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        background: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "kind", b"kind", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkOpening: _TypeAlias = LinkOpening  # noqa: Y015
+
+@_typing.final
 class Identity(_message.Message):
+    """The answer to a LinkOpening."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -644,9 +675,8 @@ class Step(_message.Message):
     COPIES_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
-    ACTIVATIONS_FIELD_NUMBER: _builtins.int
+    ACTIVATION_TYPE_FIELD_NUMBER: _builtins.int
     STATE_COPIES_FIELD_NUMBER: _builtins.int
-    BYTES_TO_FOLLOW_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     rows: _builtins.bytes
@@ -659,12 +689,10 @@ class Step(_message.Message):
     """int32 [copies, 2]: from, to."""
     hidden_size: _builtins.int
     """0 if no activations travel."""
-    activations: _builtins.bytes
-    """float32 [tokens, hidden_size]."""
+    activation_type: _builtins.str
+    """Of the [tokens, hidden_size] values that are a hop's payload."""
     state_copies: _builtins.bytes
     """As `copies`, of slots."""
-    bytes_to_follow: _builtins.int
-    """On a hop: the activations come in further messages that hold nothing else, and have this size."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart]: ...
     def __init__(
@@ -678,13 +706,12 @@ class Step(_message.Message):
         copies: _builtins.bytes = ...,
         starts: _abc.Iterable[Global___SequenceStart] | None = ...,
         hidden_size: _builtins.int = ...,
-        activations: _builtins.bytes = ...,
+        activation_type: _builtins.str = ...,
         state_copies: _builtins.bytes = ...,
-        bytes_to_follow: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "blocks", b"blocks", "bytes_to_follow", b"bytes_to_follow", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "state_copies", b"state_copies", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation_type", b"activation_type", "blocks", b"blocks", "copies", b"copies", "epoch", b"epoch", "hidden_size", b"hidden_size", "number", b"number", "rows", b"rows", "starts", b"starts", "state_copies", b"state_copies", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
