@@ -31,6 +31,11 @@ class Address(NamedTuple):
             raise UserError(f"{text!r} is not an address: a port is at most 65535")
         return cls(host.strip("[]"), int(port))
 
+    @classmethod
+    def parse_list(cls, text: str) -> list[Address]:
+        """Addresses with commas between them, each once, in their order."""
+        return list(dict.fromkeys(map(cls.parse, text.split(","))))
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -35,7 +35,12 @@ def work(
     gpu: Annotated[int | None, Option(min=0, help="The GPU to compute on.")] = None,
     cpu: Annotated[bool, Option("--cpu", help="Compute on the CPU.")] = False,
     coordinator: Annotated[
-        str, Option(envvar="FT_COORDINATOR", metavar="HOST:PORT", help="Its cluster_listen.")
+        str,
+        Option(
+            envvar="FT_COORDINATOR",
+            metavar="HOST:PORT,...",
+            help="Its cluster_listen, and then that of each standby.",
+        ),
     ] = "127.0.0.1:8100",
     name: Annotated[str | None, Option(help="Default: the host and the device.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="Default: one a core.")] = None,
@@ -64,7 +69,7 @@ def work(
     tls = Tls(tls_cert, tls_key, tls_ca) if tls_cert or tls_key or tls_ca else None
     if tls:
         tls.server_credentials()
-    home = Address.parse(coordinator)
+    coordinators = Address.parse_list(coordinator)
     own, advertised = (Address.parse(text) if text else None for text in (listen, advertise))
     budget = parse_bytes(memory) if memory else None
     cache_dir = (cache_dir or default_cache_dir()).expanduser()
@@ -81,7 +86,7 @@ def work(
         device = aside.submit(open_device, gpu, cpu, threads, budget).result()
     log.info("computing on %s, in %s", device.summary, format_bytes(device.offer.memory_bytes))
     with _unique_name(f"{socket.gethostname().partition('.')[0]}-{device.label}", name) as name:
-        settings = Settings(name, home, own, advertised, cache_dir, tls)
+        settings = Settings(name, coordinators, own, advertised, cache_dir, tls)
         raise typer.Exit(Daemon(settings, device, os.environ.get("FT_CLUSTER_TOKEN") or None).run())
 
 

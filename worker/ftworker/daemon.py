@@ -1,4 +1,4 @@
-"""A worker's life: find the coordinator, join, and join again whenever the membership ends."""
+"""A worker's life: find a coordinator, join, and join again whenever the membership ends."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import logging
 import secrets
 import signal
 import socket
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,13 +17,14 @@ from pathlib import Path
 import grpc
 from torch import distributed
 
-from ftcluster import codec, network
+from ftcluster import codec
 from ftcluster.commands import exit_now
 from ftcluster.errors import UserError
 from ftcluster.network import Address
 from ftcluster.security import Tls, bearer
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
+from ftworker.coordinators import Contact, Coordinators
 from ftworker.device import Device
 from ftworker.executor import Executor
 from ftworker.hops import STEPS, receive_steps
@@ -31,20 +35,13 @@ from ftworker.weights import WeightStore
 
 log = logging.getLogger(__name__)
 
-_COORDINATOR_TIMEOUT_S = 10.0
 _RETRY_S, _LONGEST_PAUSE_S = 0.1, 30.0
-# Trying again cannot cure these.
-_REFUSALS = (
-    grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.FAILED_PRECONDITION,
-    grpc.StatusCode.ALREADY_EXISTS,
-)
 
 
 @dataclass(frozen=True)
 class Settings:
     name: str
-    coordinator: Address
+    coordinators: list[Address]
     listen: Address | None
     advertise: Address | None
     cache_dir: Path
@@ -54,17 +51,15 @@ class Settings:
 class Daemon:
     def __init__(self, settings: Settings, device: Device, token: str | None) -> None:
         self._settings, self._device, self._token = settings, device, token
-        channel = network.open_channel(
-            settings.coordinator, settings.tls, _COORDINATOR_TIMEOUT_S, patient=True
-        )
-        self._membership = MembershipStub(channel)
-        self._weights = WeightStore(channel, bearer(token), settings.cache_dir)
+        self._coordinators = Coordinators(settings.coordinators, settings.tls, token)
+        self._weights = WeightStore(None, bearer(token), settings.cache_dir)
         self._executor = Executor(device.ops, self._weights)
         self._instance = secrets.token_hex(8)
         self._port = self._open_port(*settings.listen) if settings.listen else None
         self._session: Session | None = None
+        self._home: Contact | None = None  # of the latest membership
         self._leaving = False
-        self._complaint: str | None = None
+        self._moving = False  # it is leaving this coordinator, for another
 
     def run(self) -> int:
         """Serve until drained, and return the exit status."""
@@ -73,12 +68,10 @@ class Daemon:
         pause_s = 0.0
         while True:
             began, self._session = time.monotonic(), None
-            try:
-                self._serve()
-            except grpc.RpcError as error:
-                self._complain(error)
+            if choice := self._coordinators.choose():
+                self._serve(*choice)
             session = self._session
-            if self._leaving or (session and session.dismissed):
+            if self._leaving or (session and session.dismissed and not self._moving):
                 log.info("drained")
                 return 0
             if session and isinstance(session.failure, UserError):
@@ -92,12 +85,9 @@ class Daemon:
                 time.sleep(pause_s)
             time.sleep(_RETRY_S)
 
-    def _serve(self) -> None:
+    def _serve(self, home: Contact, terms: wire.Terms) -> None:
         settings = self._settings
-        terms = self._membership.Meet(
-            codec.VERSION, timeout=_COORDINATOR_TIMEOUT_S, metadata=bearer(self._token)
-        )
-        own_host = _host_facing(settings.coordinator)
+        own_host = _host_facing(home.address)
         # A worker on the coordinator's host can be reached wherever the coordinator can.
         beside = Address(own_host, 0).is_loopback and Address(terms.listen_host, 0).is_wildcard
         port = self._port = self._port or self._open_port(
@@ -113,24 +103,57 @@ class Daemon:
             instance=self._instance,
             address=str(settings.advertise or address),
             host=socket.gethostname(),
+            epoch=self._coordinators.epoch,
+            moved=self._home not in (None, home),
         )
         hello.MergeFrom(self._device.offer)
         if holds := self._executor.holds:
             hello.holds_model = holds[0]
             hello.holds.CopyFrom(codec.encode_role(holds[1]))
-        log.info("joining %s as %s, at %s", settings.coordinator, settings.name, hello.address)
-        self._complaint = None
+        log.info("joining %s as %s, at %s", home.address, settings.name, hello.address)
+        self._home, self._moving = home, False
         dialer = Dialer(
             settings.name,
-            settings.coordinator.host,
+            home.address.host,
             self._token,
             settings.tls,
             terms.failure_timeout_s,
         )
-        self._session = Session(
+        session = self._session = Session(
             self._executor, self._weights, port, dialer, own_host, lambda: self._rendezvous.port
         )
-        self._session.run(self._membership, hello)
+        # Closing the channel also ends any fetch from a coordinator that has fallen silent.
+        with home.open_channel() as channel:
+            self._weights.channel = channel
+            try:
+                with self._watching(home, session, channel):
+                    session.run(MembershipStub(channel), hello)
+            except grpc.RpcError as error:
+                if not self._moving:
+                    home.failed(error)
+                if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+                    raise UserError(home.refusal) from None
+        self._coordinators.epoch = max(self._coordinators.epoch, session.epoch)
+
+    @contextmanager
+    def _watching(self, home: Contact, session: Session, channel: grpc.Channel) -> Iterator[None]:
+        def leave() -> None:
+            self._moving = True
+            channel.close()
+
+        def drain() -> None:
+            self._moving = True
+            session.send(wire.WorkerMessage(leaving=wire.Empty()))
+
+        ended, timeout_s = threading.Event(), session.dialer.timeout_s
+        watch = partial(self._coordinators.watch, home, timeout_s, ended, leave=leave, drain=drain)
+        thread = threading.Thread(target=watch, name="coordinators", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
     @cached_property
     def _rendezvous(self) -> distributed.TCPStore:
@@ -144,20 +167,6 @@ class Daemon:
         if not (tls or opened.address.is_loopback):
             log.warning("%s is open to the network without TLS: see --tls-cert", opened.address)
         return opened
-
-    def _complain(self, error: grpc.RpcError) -> None:
-        where = self._settings.coordinator
-        if error.code() in _REFUSALS:
-            raise UserError(f"the coordinator at {where} refused: {error.details()}")
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            raise UserError(f"{where} takes no workers: give the coordinator's cluster_listen")
-        if self._complaint != error.details():
-            self._complaint = error.details()
-            log.warning(
-                "waiting for the coordinator at %s (%s); if it is up, check FT_COORDINATOR and "
-                "that both or neither use TLS",
-                *(where, error.details()),
-            )
 
     def _leave(self) -> None:
         """The first signal asks the coordinator to take this worker out. A second exits."""

@@ -49,6 +49,7 @@ class Session:
         self._fetched = self._busy_beats = 0
         self.failure: Exception | None = None
         self.dismissed = False
+        self.epoch = 0  # of the latest plan that had a use for this worker
         self.model: Model | None = None  # None until the coordinator has had a use for this worker
         self._preparing: wire.Prepare | None = None
         self._outbox: queue.SimpleQueue[wire.WorkerMessage | None] = queue.SimpleQueue()
@@ -100,6 +101,7 @@ class Session:
                 self.model = Model(order.model.id, spec, manifest, order.model.vocabulary)
             case "prepare":
                 prepare = self._preparing = order.prepare
+                self.epoch = prepare.epoch
                 threading.Thread(target=self._prepare, args=[prepare], daemon=True).start()
             case "assign":
                 assert self.model is not None
@@ -142,7 +144,8 @@ class Session:
         except Superseded:
             pass
         except Exception as error:
-            self.fail(error)
+            if not self._ended.is_set():
+                self.fail(error)
 
     def _report(self) -> None:
         executor, loaded = self._executor, self._executor.loaded

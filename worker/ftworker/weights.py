@@ -41,9 +41,9 @@ class WeightStore:
     """`fetch` and `read` may run on different threads."""
 
     def __init__(
-        self, channel: grpc.Channel, metadata: Sequence[tuple[str, str]], cache_dir: Path
+        self, channel: grpc.Channel | None, metadata: Sequence[tuple[str, str]], cache_dir: Path
     ) -> None:
-        self._stub, self._metadata = weights_pb2_grpc.WeightsStub(channel), tuple(metadata)
+        self.channel, self._metadata = channel, tuple(metadata)  # to the coordinator of the moment
         self._root = cache_dir / _CACHE_FORMAT
         self._always_stream = os.environ.get("FT_STREAM_WEIGHTS") == "1"
         self.bytes_received, self._counting = 0, threading.Lock()
@@ -132,7 +132,9 @@ class WeightStore:
         self, manifest: Manifest, shard: Shard, file: BinaryIO, report: Callable[[int], None]
     ) -> None:
         request = weights_pb2.ReadShardRequest(manifest_id=manifest.id, **shard._asdict())
-        call = self._stub.ReadShard(request, metadata=self._metadata)
+        assert self.channel is not None
+        stub = weights_pb2_grpc.WeightsStub(self.channel)
+        call = stub.ReadShard(request, metadata=self._metadata)
         crc32 = 0
         try:
             for chunk in call:

@@ -56,6 +56,11 @@ def _policy_for(config: Config, spec: ModelSpec) -> Policy:
     return replace(policy, prefix_cache=False, speculation=False)
 
 
+def _clock() -> int:
+    """Epochs follow the microseconds, so coordinators that never share a worker share no epoch."""
+    return time.time_ns() // 1000
+
+
 class Cluster:
     def __init__(
         self,
@@ -81,8 +86,7 @@ class Cluster:
             join_command=join_command,
         )
         timeouts = Timeouts(config.failure_timeout_s, config.recovery_timeout_s)
-        first_epoch = time.time_ns() // 1000  # above any that an earlier coordinator reached
-        self.control = Control(self.engine, policy, self.members, timeouts, first_epoch, self._note)
+        self.control = Control(self.engine, policy, self.members, timeouts, _clock(), self._note)
 
     def submit(self, request: Request, listener: Listener) -> RequestState:
         """The requests that one task submits are one call."""
@@ -123,7 +127,11 @@ class Cluster:
 
     def join(self, hello: wire.Hello) -> Member:
         member = self.members.add(hello)
-        self.control.joined(member.worker)
+        self.control.plans.skip_past(max(hello.epoch, _clock()))
+        if hello.moved:
+            self.control.moved_in(member.worker, had_pipeline=hello.epoch > 0)
+        else:
+            self.control.joined(member.worker)
         self._flush()
         return member
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -20,19 +21,31 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+_OPENING_S = 30.0  # for which workers wait here, though a standby has its checkpoint open
+
 
 class Membership(MembershipServicer):
     """Workers may call while the checkpoint is still being fetched. They wait for `cluster`."""
 
     def __init__(self, config: Config, cluster: asyncio.Future[Cluster]) -> None:
         self._config, self._cluster = config, cluster
+        self._late_at = time.monotonic() + _OPENING_S
 
     async def Meet(self, request: wire.Version, context: Context) -> wire.Terms:
         await _check_version(request, context)
-        return wire.Terms(
+        terms = wire.Terms(
             listen_host=self._config.cluster_listen.host,
             failure_timeout_s=self._config.failure_timeout_s,
+            standing=wire.STANDING_IDLE,
         )
+        if not self._cluster.done():
+            if time.monotonic() > self._late_at:
+                terms.standing = wire.STANDING_LATE
+        elif epochs := self._cluster.result().control.plans.by_epoch:
+            terms.standing, terms.epoch = wire.STANDING_PIPELINE, max(epochs)
+        elif self._cluster.result().engine.requests:
+            terms.standing = wire.STANDING_REQUESTS
+        return terms
 
     async def Join(
         self, request_iterator: AsyncIterator[wire.WorkerMessage], context: Context

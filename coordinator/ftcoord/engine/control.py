@@ -19,7 +19,7 @@ from ftcoord.engine.layout import Group, Layout, Worker
 from ftcoord.engine.placement import DoesNotFit
 from ftcoord.engine.plans import Orders, Plan, Plans
 from ftcoord.engine.replica_policy import ReplicaPolicy
-from ftcoord.engine.roster import Roster
+from ftcoord.engine.roster import Roster, copies_held
 from ftcoord.errors import Unavailable
 
 # How often a change that waits for a long request is considered again.
@@ -115,6 +115,23 @@ class Control:
             failures = self.roster.failures(worker)
             event += f", and is only a last resort for {term_s:.0f} s, after {failures} failures"
         self._note(event)
+        self._replan()
+
+    def moved_in(self, worker: Worker, *, had_pipeline: bool) -> None:
+        """A worker comes from another coordinator, and the others are probably right behind it.
+
+        No plan is made until they hold every layer between them, or the roster has settled. So each
+        keeps its weights. A cluster that has served elsewhere need not meet `stages` again.
+        """
+        self.roster.pardon(worker.name)  # if this coordinator lost it once, that was to the other
+        if self.plans.by_epoch:
+            self.joined(worker)
+            return
+        self.has_served = self.has_served or had_pipeline
+        policy = self._policy
+        held = copies_held([*self.roster.workers, worker], policy.placer.layers)
+        self.roster.add(worker, settle=policy.replicas == "auto" or held < policy.replicas)
+        self._note(f"{worker.name} joined, from another coordinator")
         self._replan()
 
     def heard(self, worker: Worker, pulse: Pulse) -> None:

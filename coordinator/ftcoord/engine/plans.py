@@ -111,6 +111,10 @@ class Plans:
     def __contains__(self, worker: object) -> bool:
         return any(worker in plan.layout.workers for plan in self.by_epoch.values())
 
+    def skip_past(self, epoch: int) -> None:
+        """Keep later plans above an epoch that another coordinator may have used."""
+        self._epochs = itertools.count(max(next(self._epochs), epoch + 1))
+
     def steer(self, layouts: Sequence[Layout]) -> None:
         """Make these the plans that are wanted."""
         new = list(layouts)

@@ -1,6 +1,6 @@
 """Who is here, and how far each worker and link can be trusted."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from ftcoord.engine.layout import Worker
@@ -142,6 +142,16 @@ class Roster:
         if (failures := self.failures(worker)) > 1:
             term = _doubled(_FIRST_TERM, failures - 2, _LONGEST_TERM)
             self._quarantined[worker] = self._now + term * self._unit_s
+
+
+def copies_held(workers: Iterable[Worker], layers: int) -> int:
+    """How many whole models these workers have loaded between them."""
+    roles = [worker.holds for worker in workers if worker.holds]
+    return min(
+        sum(role.rank == rank and layer in role.layers for role in roles)
+        for rank in range(max((role.ranks for role in roles), default=1))
+        for layer in range(layers)
+    )
 
 
 def _names(link: frozenset[Worker]) -> frozenset[str]:

@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,6 +20,32 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Standing:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StandingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Standing.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STANDING_LATE: _Standing.ValueType  # 0
+    """It is taking long to open its checkpoint."""
+    STANDING_IDLE: _Standing.ValueType  # 1
+    STANDING_REQUESTS: _Standing.ValueType  # 2
+    """Requests wait there for a pipeline."""
+    STANDING_PIPELINE: _Standing.ValueType  # 3
+    """It has one, or is forming one."""
+
+class Standing(_Standing, metaclass=_StandingEnumTypeWrapper):
+    """A worker that knows several coordinators belongs with the highest."""
+
+STANDING_LATE: Standing.ValueType  # 0
+"""It is taking long to open its checkpoint."""
+STANDING_IDLE: Standing.ValueType  # 1
+STANDING_REQUESTS: Standing.ValueType  # 2
+"""Requests wait there for a pipeline."""
+STANDING_PIPELINE: Standing.ValueType  # 3
+"""It has one, or is forming one."""
+Global___Standing: _TypeAlias = Standing  # noqa: Y015
 
 @_typing.final
 class Empty(_message.Message):
@@ -115,18 +142,25 @@ class Terms(_message.Message):
 
     LISTEN_HOST_FIELD_NUMBER: _builtins.int
     FAILURE_TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    STANDING_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     listen_host: _builtins.str
     """The host part of cluster_listen."""
     failure_timeout_s: _builtins.float
+    standing: Global___Standing.ValueType
+    epoch: _builtins.int
+    """Of its latest plan. 0 if it has none."""
     def __init__(
         self,
         *,
         listen_host: _builtins.str = ...,
         failure_timeout_s: _builtins.float = ...,
+        standing: Global___Standing.ValueType = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure_timeout_s", b"failure_timeout_s", "listen_host", b"listen_host"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failure_timeout_s", b"failure_timeout_s", "listen_host", b"listen_host", "standing", b"standing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,7 +197,7 @@ class WorkerMessage(_message.Message):
     def link_failed(self) -> Global___LinkFailed: ...
     @_builtins.property
     def leaving(self) -> Global___Empty:
-        """It has had a SIGTERM."""
+        """It has had a SIGTERM, or belongs with another coordinator."""
 
     def __init__(
         self,
@@ -206,6 +240,8 @@ class Hello(_message.Message):
     FLOPS_PER_S_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
     HOLDS_MODEL_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     instance: _builtins.str
     """Random for each process, to tell a return from a namesake."""
@@ -222,6 +258,10 @@ class Hello(_message.Message):
     bytes_per_s: _builtins.float
     flops_per_s: _builtins.float
     holds_model: _builtins.str
+    epoch: _builtins.int
+    """The latest that it has heard of, from any coordinator."""
+    moved: _builtins.bool
+    """Its last membership was at another address of its list."""
     @_builtins.property
     def version(self) -> Global___Version: ...
     @_builtins.property
@@ -245,10 +285,12 @@ class Hello(_message.Message):
         flops_per_s: _builtins.float = ...,
         holds: Global___Role | None = ...,
         holds_model: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        moved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "device", b"device", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "instance", b"instance", "kernels", b"kernels", "memory_bytes", b"memory_bytes", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "instance", b"instance", "kernels", b"kernels", "memory_bytes", b"memory_bytes", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

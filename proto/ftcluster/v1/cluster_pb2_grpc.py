@@ -52,7 +52,8 @@ class MembershipServicer:
     """
 
     def Meet(self, request, context):
-        """What a worker needs before it opens its own port. FAILED_PRECONDITION for another protocol.
+        """What a worker needs to choose a coordinator, and to open its own port.
+        FAILED_PRECONDITION for another protocol.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,9 @@ class MembershipStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MembershipAsyncStub: ...
     Meet: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Version, _cluster_pb2.Terms]
-    """What a worker needs before it opens its own port. FAILED_PRECONDITION for another protocol."""
+    """What a worker needs to choose a coordinator, and to open its own port.
+    FAILED_PRECONDITION for another protocol.
+    """
     Join: _grpc.StreamStreamMultiCallable[_cluster_pb2.WorkerMessage, _cluster_pb2.Order]
     """The control stream, for as long as the worker is a member. It opens with a Hello."""
 
@@ -46,7 +48,9 @@ class MembershipAsyncStub(MembershipStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Meet: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Version, _cluster_pb2.Terms]  # type: ignore[assignment]
-    """What a worker needs before it opens its own port. FAILED_PRECONDITION for another protocol."""
+    """What a worker needs to choose a coordinator, and to open its own port.
+    FAILED_PRECONDITION for another protocol.
+    """
     Join: _aio.StreamStreamMultiCallable[_cluster_pb2.WorkerMessage, _cluster_pb2.Order]  # type: ignore[assignment]
     """The control stream, for as long as the worker is a member. It opens with a Hello."""
 
@@ -59,7 +63,9 @@ class MembershipServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.Version,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.Terms, _abc.Awaitable[_cluster_pb2.Terms]]:
-        """What a worker needs before it opens its own port. FAILED_PRECONDITION for another protocol."""
+        """What a worker needs to choose a coordinator, and to open its own port.
+        FAILED_PRECONDITION for another protocol.
+        """
 
     @_abc_1.abstractmethod
     def Join(

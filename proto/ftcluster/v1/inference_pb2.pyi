@@ -8,6 +8,7 @@ Where the cluster has api_keys, send one as the metadata "authorization: Bearer 
 Errors:
   INVALID_ARGUMENT    The message names the field and its limit.
   NOT_FOUND           The cluster serves another model.
+  FAILED_PRECONDITION The answer to resume began on another model, or with another request.
   RESOURCE_EXHAUSTED  The queue is full, or the message is too large.
   UNAVAILABLE         The message says what is missing. Trying again later may work.
   UNAUTHENTICATED     The key is missing or wrong.
@@ -79,6 +80,7 @@ class GenerateRequest(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text to continue. The tokenizer adds its special tokens."""
     model: _builtins.str
@@ -125,6 +127,10 @@ class GenerateRequest(_message.Message):
     def choices(self) -> Global___Choices:
         """The output is one of these."""
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Go on with an answer that broke off. The other fields stay as they were."""
+
     def __init__(
         self,
         *,
@@ -146,10 +152,11 @@ class GenerateRequest(_message.Message):
         regex: _builtins.str = ...,
         grammar: _builtins.str = ...,
         choices: Global___Choices | None = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_length_penalty", b"_length_penalty", "_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "beam_width", b"beam_width", "chat", b"chat", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "input", b"input", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "max_new_tokens", b"max_new_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_length_penalty", b"_length_penalty", "_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "beam_width", b"beam_width", "chat", b"chat", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "input", b"input", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "max_new_tokens", b"max_new_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "regex", b"regex", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_length_penalty", b"_length_penalty", "_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "beam_width", b"beam_width", "chat", b"chat", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "input", b"input", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_length_penalty", b"_length_penalty", "_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "beam_width", b"beam_width", "chat", b"chat", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "input", b"input", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__beam_width: _TypeAlias = _typing.Literal["beam_width"]  # noqa: Y015
     _WhichOneofArgType__beam_width: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width"]  # noqa: Y015
@@ -177,6 +184,40 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """What has arrived of an answer. The response holds only the rest, and its usage counts the whole.
+    A first message with no seed is from a server that does not know this field: discard it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    """GenerateResponse.seed."""
+    fingerprint: _builtins.str
+    """GenerateResponse.fingerprint. Empty: it is not checked."""
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]:
+        """One for each output that has begun. Only index, token_ids and finish_reason are read."""
+
+    def __init__(
+        self,
+        *,
+        seed: _builtins.int = ...,
+        outputs: _abc.Iterable[Global___Output] | None = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "outputs", b"outputs", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
 class Choices(_message.Message):
@@ -530,8 +571,16 @@ class GenerateResponse(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's, or the one that the server made."""
+    seed: _builtins.int
+    """These two are for Resume. In a stream they are in the first message.
+    The one that is used. 0 if none was given and nothing is drawn.
+    """
+    fingerprint: _builtins.str
+    """Stands for the model, the prompt's ids and the sampling settings."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]:
         """Beams come whole, best first, when the search ends."""
@@ -551,12 +600,16 @@ class GenerateResponse(_message.Message):
         outputs: _abc.Iterable[Global___Output] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         usage: Global___Usage | None = ...,
+        seed: _builtins.int | None = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "fingerprint", b"fingerprint", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 

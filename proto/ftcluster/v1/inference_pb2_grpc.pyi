@@ -8,6 +8,7 @@ Where the cluster has api_keys, send one as the metadata "authorization: Bearer 
 Errors:
   INVALID_ARGUMENT    The message names the field and its limit.
   NOT_FOUND           The cluster serves another model.
+  FAILED_PRECONDITION The answer to resume began on another model, or with another request.
   RESOURCE_EXHAUSTED  The queue is full, or the message is too large.
   UNAVAILABLE         The message says what is missing. Trying again later may work.
   UNAUTHENTICATED     The key is missing or wrong.
