@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise, starmap
+from itertools import chain, combinations, pairwise, starmap
 from typing import NamedTuple
 
 from ftcluster.shards import Role
@@ -15,6 +15,7 @@ from ftcoord.engine.placement import Capacity, DoesNotFit, Placement, Placer
 
 # No passing load makes a measured speed this many times too low.
 _MOST_NOISE = 5
+_A_CARD_EACH = "a stage's ranks need a GPU each, or must all be on CPUs"
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class Worker:
     hardware: str = ""  # workers with the same are taken to be equally fast
     shared_memory: str = ""  # workers with the same divide capacity.memory_bytes
     holds: Role | None = None  # what it has loaded
+    card: str = ""  # its GPU's UUID
     reserves_kv: bool = False  # it takes its KV cache's memory at once, and not page by page
     proven_bytes: float = math.inf  # what it turned out to have, when that fell short of a plan
 
@@ -88,6 +90,8 @@ def choose(
     """Lay out between `fewest` and `most` stages, disturbing what is loaded as little as can be."""
     by_memory = sorted(workers, key=lambda worker: -capacities[worker].memory_bytes)
     kept, fresh = _groups(by_memory, placer.ranks, linked)
+    if _lacks_cards(workers, placer.ranks, fewest):
+        raise DoesNotFit(f"{_A_CARD_EACH}; start workers on more cards, or lower tensor_parallel")
     preferred, held = _fill_gaps(kept, fresh, most, placer.layers)
     roomiest = sorted(preferred, key=lambda group: -_weakest(group, capacities).memory_bytes)
 
@@ -113,6 +117,9 @@ def choose(
 def as_written(
     placer: Placer, capacities: Capacities, groups: Sequence[Group], counts: Sequence[int]
 ) -> Layout:
+    for one, other in chain.from_iterable(combinations(group, 2) for group in groups):
+        if not _can_be_ranks(one, other):
+            raise DoesNotFit(f"{one.name} and {other.name} cannot form a stage: {_A_CARD_EACH}")
     stages = [_weakest(group, capacities) for group in groups]
     return Layout(tuple(groups), placer.place_as(stages, counts))
 
@@ -143,6 +150,21 @@ def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
     return {worker: corrected(worker) for worker in workers}
 
 
+def _can_be_ranks(one: Worker, other: Worker) -> bool:
+    """NCCL refuses two ranks on one card, and cannot talk to the Gloo of a CPU."""
+    if one.card and other.card:
+        return one.card != other.card
+    return not (one.card or other.card)
+
+
+def _lacks_cards(workers: Sequence[Worker], ranks: int, stages: int) -> bool:
+    """Whether there are workers enough for the stages, but not on the right devices."""
+    cards = Counter(worker.card for worker in workers)
+    on_gpus = stages - cards.pop("", 0) // ranks
+    usable = sum(min(count, on_gpus) for count in cards.values())
+    return on_gpus > 0 and usable < on_gpus * ranks and len(workers) >= stages * ranks
+
+
 def _weakest(group: Group, capacities: Capacities) -> Capacity:
     ranks = [capacities[worker] for worker in group]
     return Capacity(
@@ -165,14 +187,28 @@ def _groups(
         else:
             free.append(worker)
 
+    def fit(one: Worker, other: Worker) -> bool:
+        return linked(one, other) and _can_be_ranks(one, other)
+
+    def crowded_first() -> list[Worker]:
+        """Or the last workers left could all be on one card."""
+        on_card = Counter(worker.card for worker in free if worker.card)
+        return sorted(free, key=lambda worker: -on_card.get(worker.card, 1))
+
     def complete(group: dict[int, Worker]) -> Group | None:
         """Fill the empty ranks from the free workers, on the same host where possible."""
         present = list(group.values())
         if not all(linked(present[0], other) for other in present[1:]):
             return None
-        near = sorted(free, key=lambda worker: worker.host != present[0].host)
-        recruits = [w for w in near if all(linked(w, other) for other in present)]
-        if len(recruits) < ranks - len(group):
+        if not all(starmap(_can_be_ranks, combinations(present, 2))):
+            return None
+        recruits: list[Worker] = []
+        for worker in sorted(crowded_first(), key=lambda worker: worker.host != present[0].host):
+            if len(present) + len(recruits) == ranks:
+                break
+            if all(fit(worker, other) for other in [*present, *recruits]):
+                recruits.append(worker)
+        if len(present) + len(recruits) < ranks:
             return None
         filled = tuple(group.get(rank) or recruits.pop(0) for rank in range(ranks))
         free[:] = [worker for worker in free if worker not in filled]
@@ -187,7 +223,7 @@ def _groups(
     fresh = []
     while len(free) >= ranks:
         on_host = Counter(worker.host for worker in free)
-        leader = next((worker for worker in free if on_host[worker.host] >= ranks), free[0])
+        leader = min(crowded_first(), key=lambda worker: on_host[worker.host] < ranks)
         free.remove(leader)
         if filled := complete({0: leader}):
             fresh.append(filled)

@@ -1,6 +1,7 @@
 """What the `replicas` key asks for: which workers form which pipelines. It is a pure function."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -165,6 +166,7 @@ class _Choice:
         by_role = sorted(holders, key=lambda w: (holders[w].layers.start, holders[w].rank, w.host))
         fresh = [worker for worker in workers if worker not in holders]
         fresh.sort(key=lambda worker: (-self.capacities[worker].memory_bytes, worker.host))
+        fresh = _cards_in_turn(fresh)
         pools: list[list[Worker]] = [by_role[index::count] for index in range(count)]
         ranks = self.stages.placer.ranks
         while fresh:
@@ -173,6 +175,17 @@ class _Choice:
             pool += fresh[:lacking]
             del fresh[:lacking]
         return pools
+
+
+def _cards_in_turn(workers: Sequence[Worker]) -> list[Worker]:
+    """Each card's first worker, then each card's second: one card holds one rank of a stage."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for worker in workers:
+        turns[worker] = seen[worker.card]
+        if worker.card:
+            seen[worker.card] += 1
+    return sorted(workers, key=lambda worker: turns[worker])
 
 
 def _whole(layouts: Sequence[Layout], workers: Sequence[Worker], linked: Linked) -> list[Layout]:
