@@ -109,30 +109,19 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(gpu.index)
 
-    def record(self, run: Callable[[Callable[[], None]], None]) -> list[torch.cuda.CUDAGraph]:
-        """Capture what `run(cut)` launches. Each call of `cut` ends a graph and starts the next."""
-        graphs: list[torch.cuda.CUDAGraph] = []
-
-        def begin() -> None:
-            graphs.append(torch.cuda.CUDAGraph())
-            # By default a capture would fail on what other threads do, such as freeing buffers.
-            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
-
-        def cut() -> None:
-            graphs[-1].capture_end()
-            begin()
-
-        compute = torch.cuda.current_stream(self._index)
-        self._stream.wait_stream(compute)
+    def record(self, run: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        """Call `run` once for real, and capture what a second call launches."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream(self._index))
         try:
             with torch.cuda.stream(self._stream):
-                run(lambda: None)  # loading a kernel or setting up cuBLAS is illegal in a capture
-                begin()
+                run()  # loading a kernel or setting up cuBLAS is illegal in a capture
+                # By default a capture would fail on what other threads do, such as freeing buffers.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    run(cut)
+                    run()
                 finally:
-                    if torch.cuda.is_current_stream_capturing():
-                        graphs[-1].capture_end()
+                    graph.capture_end()
         finally:
             self._stream.synchronize()
-        return graphs
+        return graph

@@ -8,7 +8,7 @@ import torch
 
 from ftcluster.network import Address
 from ftcluster.shards import Role
-from ftworker.ranks import Group, host_rendezvous
+from ftworker.ranks import GlooGroup, host_rendezvous
 from tests.support.checkpoints import reference_greedy, tiny_checkpoint
 from tests.support.cluster import Cluster
 from tests.support.faulty_worker import Faults
@@ -58,7 +58,7 @@ def test_the_sum_of_three_ranks_has_the_same_bits_in_any_batch():
     store, shares = host_rendezvous("127.0.0.1"), torch.randn(3, 7, 512)
 
     def sums(rank):
-        group = Group(Role(range(1), rank, 3), torch.device("cpu"))
+        group = GlooGroup(Role(range(1), rank, 3), torch.device("cpu"))
         group.connect(Address("127.0.0.1", store.port), "127.0.0.1", epoch=1)
         return group, group.reduce(shares[rank].clone()), group.reduce(shares[rank, -1:].clone())
 

@@ -30,8 +30,17 @@ class Card:
         )
         self.free_bytes = 1 << 40  # as the driver reports it
         self.largest_allocation = 1 << 40  # as it turns out
-        self.capture = None
+        self._threads = threading.local()
         self.synchronisations = self.replays = 0
+
+    @property
+    def capture(self):
+        """The graph that this thread is capturing, if any."""
+        return getattr(self._threads, "capture", None)
+
+    @capture.setter
+    def capture(self, graph):
+        self._threads.capture = graph
 
     def install(self, monkeypatch):
         stream = SimpleNamespace(wait_stream=lambda other: None, synchronize=self._synchronize)

@@ -1,9 +1,7 @@
 """Whole models on the emulated card, through the padding and buffers of graph replay."""
 
 import random
-import threading
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -20,7 +18,7 @@ from ftworker.history import History
 from ftworker.model import graphs
 from ftworker.model.runner import Alone, Runner
 from tests.support.checkpoints import open_model, reference_greedy, tiny_checkpoint
-from tests.support.local_model import LocalModel, ThreadRanks, load_decoder
+from tests.support.local_model import LocalModel, load_decoder
 
 pytestmark = pytest.mark.slow
 
@@ -116,26 +114,6 @@ def test_any_mix_of_rows_gives_the_tokens_of_the_reference(card, tmp_path, monke
 def flatten(value):
     nested = isinstance(value, list | tuple)
     return [number for item in value for number in flatten(item)] if nested else [value]
-
-
-def test_ranks_reduce_between_graphs_and_warm_up_alone(card, llama):
-    shared = threading.Barrier(2, timeout=60), [None, None]
-    leader, follower = (
-        make_runner(
-            llama, CudaOps(0), role=Role(range(LAYERS), rank, 2), ranks=ThreadRanks(rank, *shared)
-        )
-        for rank in range(2)
-    )
-    tokens, computed = list(PROMPT), 0
-    with ThreadPoolExecutor(1) as pool:
-        for _ in range(6):
-            row, sample = greedy_step(leader, tokens, computed)
-            followed = pool.submit(follower.forward, [row], None)
-            computed = len(tokens)
-            tokens.append(sample()[0].token)
-            followed.result()
-    assert tokens[len(PROMPT) :] == reference_greedy(llama, PROMPT, 6)[0]
-    assert card.replays > 2 * 6 * 2 * LAYERS
 
 
 def test_a_worker_takes_the_gpu_proves_it_and_offers_most_of_its_memory(card):

@@ -30,7 +30,7 @@ from ftworker.links import Dialer
 from ftworker.model.decoder import Decoder
 from ftworker.model.loader import Loader
 from ftworker.model.runner import Alone, Runner
-from ftworker.ranks import Group, RanksLost
+from ftworker.ranks import RanksLost, make_group
 from ftworker.stage import Counters, Stage
 from ftworker.validation import Bounds, check_step
 from ftworker.weights import WeightStore
@@ -66,7 +66,7 @@ class LoadedStage:
     def __init__(self, coordinator: Coordinator, order: wire.Assign, device: torch.device) -> None:
         self.coordinator, self.order, self.epoch = coordinator, order, order.prepared.epoch
         self.role = codec.decode_role(order.prepared.role)
-        self.group = Group(self.role, device) if self.role.ranks > 1 else None
+        self.group = make_group(self.role, device) if self.role.ranks > 1 else None
         self.stage: Stage | None = None  # with `bounds`, set once it is loaded
         self.bounds: Bounds | None = None
         self.next: Link | None = None
@@ -87,6 +87,8 @@ class LoadedStage:
         for link in filter(None, [self.next, *self.followers]):
             link.close()
         self.stage = None
+        if self.group:
+            self.group.release()
         torch.cuda.empty_cache()  # another worker on this card may need what the KV cache took
 
 

@@ -12,7 +12,7 @@ from ftworker.history import History
 
 # Kept free for the graphs, for kernels that load later, and for steps that fragment the memory.
 _HEADROOM = 768 << 20
-# NCCL allocates its buffers at the first collective, which the warm-up does not make.
+# Ranks capture their graphs after the cache is sized, when there is no second attempt.
 _COLLECTIVES_HEADROOM = 1 << 30
 # Shares of the estimate to try in turn, since another process may take memory in the meantime.
 _ATTEMPTS = (1.0, 0.9, 0.7, 0.4, 0.1)

@@ -4,8 +4,9 @@ A graph fixes addresses and shapes. So a step is padded to the next size that ha
 inputs are copied into that graph's buffers. Each padding token is a row of its own that reads and
 writes only the spare KV block and slot, and no op mixes rows, so it cannot touch a real sequence.
 
-A graph stops at each of the ranks' reductions, and the next one goes on from there. Collectives
-thus run as they do in any other step, under their own timeouts, and capturing needs no peer.
+Under tensor parallelism a graph holds the collectives too. NCCL then asks that all ranks capture
+the same graphs in the same order, and replay the same one for a step. A replay that waits for a
+lost rank ends when the group is closed.
 """
 
 from array import array
@@ -18,25 +19,22 @@ from torch import Tensor
 from ftcluster.spec import ModelSpec
 from ftcluster.steps import Row
 from ftops.cuda_device import Gpu, Recorder
-from ftworker.model.batch import Batch, Indices, Reduce, index_rows
+from ftworker.model.batch import Batch, Indices, index_rows
 
 # In tokens. A larger step keeps the GPU busy for longer than it takes to launch.
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
-Layers = Callable[[Tensor, Batch, Reduce], Tensor]
+Layers = Callable[[Tensor, Batch], Tensor]
 
 
 class Graph:
     """Runs the layers on any step of at most len(x) tokens. x is the input and then the result."""
 
-    def __init__(
-        self, gpu: Gpu, spec: ModelSpec, padding: Row, x: Tensor, sums: Tensor, tables: Tensor
-    ) -> None:
+    def __init__(self, gpu: Gpu, spec: ModelSpec, padding: Row, x: Tensor, tables: Tensor) -> None:
         self.size = len(x)
         self._gpu, self._spec = gpu, spec
-        self._x, self._sums, self._tables = x, sums, tables
+        self._x, self._tables = x, tables
         self._padding = padding
-        self._pieces: list[torch.cuda.CUDAGraph] = []
 
         # The indices of fixed size lie together, so that one copy brings them all.
         *fixed, _ = self._index([])
@@ -45,19 +43,9 @@ class Graph:
         parts = zip(self._fixed.split(sizes), fixed, strict=True)
         self._batch = Batch.of([*(part.view(field.shape) for part, field in parts), tables])
 
-    def capture(self, recorder: Recorder, layers: Layers, ranks: int) -> None:
-        def run(cut: Callable[[], None]) -> None:
-            def reduce(x: Tensor) -> Tensor:
-                if ranks == 1:
-                    return x
-                self._sums.copy_(x)
-                cut()
-                return self._sums.clone()
-
-            self._x.copy_(layers(self._x, self._batch, reduce))
-
+    def capture(self, recorder: Recorder, layers: Layers) -> None:
         self.load([])
-        self._pieces = recorder.record(run)
+        self._graph = recorder.record(lambda: self._x.copy_(layers(self._x, self._batch)))
 
     def load(self, rows: list[Row]) -> Batch:
         """The padded batch. What earlier steps left beyond a row's blocks is never read."""
@@ -67,13 +55,10 @@ class Graph:
         self._tables[:height, :width].copy_(self._gpu.pin(tables), non_blocking=True)
         return self._batch
 
-    def replay(self, x: Tensor, reduce: Reduce) -> Tensor:
+    def replay(self, x: Tensor) -> Tensor:
         """Run the loaded rows. The result lasts until the next step."""
         result = self._x[: len(x)].copy_(x)
-        self._pieces[0].replay()
-        for piece in self._pieces[1:]:
-            reduce(self._sums[: len(x)])
-            piece.replay()
+        self._graph.replay()
         return result
 
     def _index(self, rows: list[Row]) -> Indices:
@@ -91,7 +76,6 @@ def capture_graphs(
     spec: ModelSpec,
     layers: Layers,
     *,
-    ranks: int,
     spare_block: int,
     spare_slot: int,
     step_tokens: int,
@@ -101,10 +85,9 @@ def capture_graphs(
     sizes = sorted({min(size, step_tokens) for size in _SIZES})
     padding = Row(-1, 0, array("i", [0]), array("i", [spare_block]), slot=spare_slot)
     x = torch.zeros(sizes[-1], spec.stream_size, device=gpu.device)
-    sums = torch.zeros(sizes[-1], spec.hidden_size, device=gpu.device)
     tables = torch.zeros(sizes[-1], table_width, dtype=torch.int32, device=gpu.device)
-    graphs = [Graph(gpu, spec, padding, x[:size], sums[:size], tables[:size]) for size in sizes]
+    graphs = [Graph(gpu, spec, padding, x[:size], tables[:size]) for size in sizes]
     recorder = Recorder(gpu)
     for graph in reversed(graphs):  # so that the others fit in the memory of the largest
-        graph.capture(recorder, layers, ranks)
+        graph.capture(recorder, layers)
     return graphs

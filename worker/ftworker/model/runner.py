@@ -40,6 +40,9 @@ class Ranks(Protocol):
     def reduce(self, x: Tensor) -> Tensor:
         """Overwrite x with the sum of all ranks'."""
 
+    def barrier(self) -> None:
+        """Wait until all ranks are here."""
+
 
 class Alone:
     size = 1
@@ -48,6 +51,9 @@ class Alone:
         return x
 
     reduce = staticmethod(unreduced)
+
+    def barrier(self) -> None:
+        pass
 
 
 class _Stream(NamedTuple):
@@ -95,6 +101,9 @@ class Runner:
             self.blocks = blocks
             self._allocate(blocks, slots)
         self._ranks = ranks
+        if gpu and ranks.size > 1:  # ranks capture together, so not in one's own attempts to fit
+            ranks.barrier()
+            self._capture(gpu, self.blocks, step_tokens, max_context)
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -139,21 +148,22 @@ class Runner:
             (x,) = self._transfers.upload(activations)
         else:
             x = torch.empty(tokens, self._spec.stream_size, device=self._ops.device)
-        x = self._ranks.broadcast(x)
 
-        reduce = self._ranks.reduce
         if not self._ends_model or sum(row.samples for row in rows) == tokens:
-            x = graph.replay(x, reduce) if graph else self._all.forward(x, batch, reduce)
-            return _Stream(x)
+            return _Stream(graph.replay(x) if graph else self._all_layers(x, batch))
         (sampled,) = self._transfers.upload(sampled_tokens(rows))
         if graph:
-            x = graph.replay(x, reduce)
+            x = graph.replay(x)
             return _Stream(x.index_select(0, sampled), x.sum(1))
-        x = self._earlier.forward(x, batch, reduce)
+        reduce = self._ranks.reduce
+        x = self._earlier.forward(self._ranks.broadcast(x), batch, reduce)
         sums = x.sum(1)
         kept = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
         x = self._last.forward(x, batch, reduce if len(sampled) else unreduced, kept)
         return _Stream(x, sums)
+
+    def _all_layers(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._all.forward(self._ranks.broadcast(x), batch, self._ranks.reduce)
 
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
@@ -176,18 +186,8 @@ class Runner:
             self._allocate(0, 0)
             gpu.release_memory()  # of an earlier plan, or an attempt that was too large
             self._allocate(blocks + 1, self._slots + 1)  # the last of each is the spare
-            if blocks:
-                self._graphs = capture_graphs(
-                    gpu,
-                    self._spec,
-                    self._all.forward,
-                    ranks=self._rank_count,
-                    spare_block=blocks,
-                    spare_slot=self._slots,
-                    step_tokens=tokens,
-                    table_width=blocks_for(max_context),
-                )
-                gpu.release_memory()
+            if blocks and self._rank_count == 1:
+                self._capture(gpu, blocks, tokens, max_context)
             if self._decoder.head:
                 self.sample(step, None, histories)
             else:
@@ -196,6 +196,18 @@ class Runner:
         mixers = [layer.spec.mixer for layer in self._decoder.layers.values()]
         block_bytes = sum(mixer.block_bytes(self._spec.dtype, self._rank_count) for mixer in mixers)
         return fit_blocks(gpu, wanted, max(block_bytes, 1), self._rank_count, prepare)
+
+    def _capture(self, gpu: Gpu, blocks: int, tokens: int, max_context: int) -> None:
+        self._graphs = capture_graphs(
+            gpu,
+            self._spec,
+            self._all_layers,
+            spare_block=blocks,
+            spare_slot=self._slots,
+            step_tokens=tokens,
+            table_width=blocks_for(max_context),
+        )
+        gpu.release_memory()
 
 
 def _not_finite(rows: list[Row], sums: Tensor) -> list[int]:
