@@ -141,8 +141,8 @@ class Ours(Server):
 
     def __init__(self, options: argparse.Namespace, *settings: str) -> None:
         port, grpc_port = free_ports(2)
-        self._address = f"{HOST}:{grpc_port}"
-        ports = [f"http={HOST}:{port}", f"listen={self._address}", f"cluster_listen={HOST}:0"]
+        self.address = f"{HOST}:{grpc_port}"
+        ports = [f"http={HOST}:{port}", f"listen={self.address}", f"cluster_listen={HOST}:0"]
         command = [sys.executable, "-m", "ftcoord", f"--model={options.model}"]
         # A pause must not pass for a failure.
         for setting in (*ports, f"failure_timeout_s={_PATIENCE_S}", *options.set, *settings):
@@ -153,7 +153,7 @@ class Ours(Server):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self.client = self._exit.enter_context(ftclient.Client(self._address))
+        self.client = self._exit.enter_context(ftclient.Client(self.address))
         return self
 
 
