@@ -23,9 +23,18 @@ def next_job(
         offers = {replica: offer for replica in replicas if (offer := replica.offer(job))}
         if not offers:
             return None  # or small jobs could keep a large one out for ever
-        if _route(offers) is asker and offers[asker].tokens <= most_tokens:
+        belongs = _route(offers) is asker or _is_within_share(asker, offers, len(queue))
+        if belongs and offers[asker].tokens <= most_tokens:
             return offers[asker]
     return None
+
+
+def _is_within_share(asker: Scheduler, offers: dict[Scheduler, Admission], waiting: int) -> bool:
+    """Of many waiting jobs, a replica takes its share at once, and not in turns with the others."""
+    if asker not in offers or any(offer.tokens < offers[asker].tokens for offer in offers.values()):
+        return False
+    total = sum(replica.load for replica in offers) + waiting
+    return asker.load + 1 <= total / len(offers)
 
 
 def _route(offers: dict[Scheduler, Admission]) -> Scheduler:
