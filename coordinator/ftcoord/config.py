@@ -173,6 +173,7 @@ class Config(Section):
     model: Source
     revision: Text = "main"
     tokenizer: Source = Field(default_factory=lambda valid: valid.get("model", ""))
+    draft_model: Source | None = None
     chat_template: AbsolutePath | None = None
     aliases: OneOrMore[Text] = ()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -267,6 +268,15 @@ class Config(Section):
         name, count = Counter(w for stage in self.stages for w in stage.workers).most_common(1)[0]
         if count > 1:
             raise ConflictError("stages", f"{name!r} is listed {count} times: list a worker once")
+        return self
+
+    @model_validator(mode="after")
+    def _check_draft_is_used(self) -> Self:
+        if self.draft_model and not self.speculation:
+            raise ConflictError(
+                "draft_model",
+                "speculation is false, so it would not be used: remove one of the two",
+            )
         return self
 
     @model_validator(mode="after")

@@ -75,7 +75,7 @@ class Daemon:
             options=network.server_options(network.MAX_HOP_BYTES, patient=True),
         )
         add_MembershipServicer_to_server(Membership(config, self._cluster), server)
-        add_weights_service(server, lambda: self._service.checkpoint.manifest)
+        add_weights_service(server, lambda: self._service.checkpoint.manifests)
         return server, network.bind(server, config.cluster_listen, config.tls)
 
     async def _serve(self) -> None:

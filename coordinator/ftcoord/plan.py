@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ftcluster.errors import UserError
 from ftcluster.sizes import format_bytes
 from ftcluster.spec import BLOCK_TOKENS, ModelSpec, blocks_for
-from ftcoord.checkpoints import describe_checkpoint
+from ftcoord.checkpoints import describe_checkpoint, describe_draft
 from ftcoord.cluster.cluster import placer_for
 from ftcoord.config import Config
 from ftcoord.engine.layout import Layout, Worker
@@ -16,7 +16,7 @@ from ftcoord.engine.replica_policy import ReplicaPolicy
 
 def describe_plan(config: Config, memories: Sequence[int], bytes_per_s: int) -> str:
     spec = describe_checkpoint(config)
-    placer = placer_for(config, spec)
+    placer = placer_for(config, spec, describe_draft(config, spec))
     written = config.stages if isinstance(config.stages, tuple) else ()
     names = [name for stage in written for name in stage.workers]
     names += [f"worker-{number + 1}" for number in range(len(names), len(memories))]
@@ -46,6 +46,9 @@ def describe_plan(config: Config, memories: Sequence[int], bytes_per_s: int) -> 
         f"Expect about {speed:.0f} tokens/s for one stream, if each worker reads its memory at "
         f"{bytes_per_s / 1e9:g} GB/s (--bandwidth).",
     ]
+    if placer.draft_bytes:
+        size = format_bytes(placer.draft_bytes)
+        lines.append(f"The last stage's weights include {size} for the draft model and its cache.")
     if advice := policy.advice(workers, layouts):
         lines.append(f"{advice[0].upper()}{advice[1:]}.")
     lines += [f"{worker.name} is a spare." for worker in workers if worker not in used]

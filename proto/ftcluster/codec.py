@@ -15,7 +15,7 @@ from ftcluster.steps import Candidate, Row, SampledToken, SequenceStart, Step, S
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
-VERSION = wire.Version(protocol=4, release=version("ftcluster"))
+VERSION = wire.Version(protocol=5, release=version("ftcluster"))
 
 _START_FIELDS = (
     "sequence",
@@ -25,6 +25,7 @@ _START_FIELDS = (
     "top",
     "branches",
     "grammar",
+    "longest",
 )
 _SAMPLING = TypeAdapter(Sampling)
 # numpy has no bfloat16, so int16 holds its bits.
@@ -65,7 +66,7 @@ def encode_step(step: Step) -> wire.Step:
 
 def decode_step(message: wire.Step, payload: bytes | memoryview = b"") -> Step:
     try:
-        heads = np.frombuffer(message.rows, np.int64).reshape(-1, 8).tolist()
+        heads = np.frombuffer(message.rows, np.int64).reshape(-1, 10).tolist()
         copies, state_copies = map(_decode_copies, (message.copies, message.state_copies))
         tokens, blocks = array("i", message.tokens), array("i", message.blocks)
         starts = [_decode_start(start) for start in message.starts]
@@ -139,6 +140,7 @@ def encode_result(result: StepResult) -> wire.StepResult:
         logprobs=[logprob for _, logprob in candidates],
         branch_scores=scores,
         errors=result.errors,
+        drafts={sequence: tokens.tobytes() for sequence, tokens in result.drafts.items()},
     )
 
 
@@ -151,4 +153,5 @@ def decode_result(message: wire.StepResult) -> StepResult:
         top = tuple(islice(candidates, top_count))
         branches = tuple(zip(islice(candidates, branch_count), scores, strict=False))
         sampled.setdefault(sequence, []).append(SampledToken(*chosen, top, branches))
-    return StepResult(message.epoch, message.number, sampled, dict(message.errors))
+    drafts = {sequence: array("i", data) for sequence, data in message.drafts.items()}
+    return StepResult(message.epoch, message.number, sampled, dict(message.errors), drafts)

@@ -34,6 +34,7 @@ class SequenceStart:
     top: int = 0  # how many of the likeliest tokens to report at each position
     branches: int = 0  # for beam search: report this many continuations, and draw nothing
     grammar: str = ""  # that the output must follow, as llguidance takes it
+    longest: int = 0  # the length at which it will be stopped, which shows what drafts can gain
 
 
 class Span(NamedTuple):
@@ -55,6 +56,10 @@ class Row(NamedTuple):
     anchor: int = 0
     slot: int = 0  # of its recurrent state, which a row that starts at position 0 clears
     long: int = 0  # 1 if the sequence has outgrown ModelSpec.long_after
+    drafts: int = 0  # how many draft tokens the last stage may propose to follow it
+    # 1 if it stands for what the step before it samples and proposes, on a pipeline of one stage.
+    # Then its start and the number of its tokens are only bounds, and the stage fills them in.
+    ahead: int = 0
 
     @property
     def end(self) -> int:
@@ -92,8 +97,10 @@ class SampledToken(NamedTuple):
 class StepResult:
     epoch: int
     number: int
-    sampled: dict[int, list[SampledToken]]  # by sequence, for rows that were not dropped
+    # By sequence, for rows that were not dropped. None follows a draft token that was wrong.
+    sampled: dict[int, list[SampledToken]]
     errors: dict[int, str] = field(default_factory=dict)  # why a sequence cannot go on
+    drafts: dict[int, array[int]] = field(default_factory=dict)  # proposed to follow `sampled`
 
 
 @dataclass

@@ -60,7 +60,7 @@ class Source:
 
     async def _start(self):
         self._server = grpc.aio.server()
-        add_weights_service(self._server, lambda: self.manifest)
+        add_weights_service(self._server, lambda: [self.manifest])
         port = self._server.add_insecure_port("127.0.0.1:0")
         await self._server.start()
         return port

@@ -133,7 +133,7 @@ def failure(regex, drafts, sampled, **settings):
     live.extend(row := Row(1, 0, array("i", [0, *drafts]), array("i"), samples=len(sampled)))
     for position in range(1, row.end + 1):
         live.mask(position)
-    return live.failure(row, [SampledToken(*sample) for sample in sampled])
+    return live.accept(row, [SampledToken(*sample) for sample in sampled])[1]
 
 
 def test_only_what_follows_accepted_drafts_can_fail_a_sequence():

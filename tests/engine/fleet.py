@@ -15,7 +15,7 @@ from ftcoord.engine.layout import Worker
 from ftcoord.engine.pipeline import largest_step
 from ftworker.stage import Counters, Stage
 from ftworker.validation import Bounds, check_step
-from tests.engine.symbolic import Crash, SymbolicCompute
+from tests.engine.symbolic import Crash, SymbolicCompute, make_speculator
 
 STEP_S = 0.01
 
@@ -205,7 +205,9 @@ class Fleet:
         process.epoch, process.received, process.link_up = plan.epoch, 0, True
         process.next = later[0][0] if later else None
         compute = SymbolicCompute(self.spec)
-        process.stage = self.stage_type(compute, process.counters, last=not later)
+        process.stage = self.stage_type(
+            compute, process.counters, last=not later, speculator=make_speculator(self.random)
+        )
         process.bounds = Bounds(
             self.spec,
             blocks,

@@ -3,9 +3,11 @@
 from array import array
 from collections import defaultdict
 from functools import lru_cache, reduce
+from itertools import accumulate, repeat
 
 import numpy as np
 
+from ftcluster.drafts import DraftCache
 from ftcluster.spec import (
     BLOCK_TOKENS,
     Attention,
@@ -19,6 +21,7 @@ from ftcluster.spec import (
 )
 from ftcluster.steps import Candidate, SampledToken
 from ftcoord.engine.placement import Placer
+from ftworker.speculation import DraftModel, Speculator
 
 VOCABULARY, LAYERS, POISON = 12, 8, 11
 
@@ -166,6 +169,31 @@ class SymbolicCompute:
         assert content, "read of a slot that was never written"
         assert content[1] == row.long, "a key from the other table"
         return content[0]
+
+
+class SymbolicDraft:
+    """Guesses by the last token alone, and checks that its cache holds the history's ends."""
+
+    def __init__(self):
+        self._cache = {}
+
+    def predict(self, rows, histories):
+        guesses = []
+        for row, history in zip(rows, histories, strict=True):
+            slots = [(row.blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(row.end)]
+            self._cache.update(zip(slots[row.start :], row.tokens, strict=True))
+            if row.samples:
+                seen, tokens = [self._cache[slot] for slot in slots], history.tokens.tolist()
+                assert seen == tokens[:4] + tokens[4:][len(tokens) - len(seen) :], "stale draft"
+                guesses.append(SampledToken(next_token(1, seen[-1], 0), -seen[-1] / 10))
+        return guesses
+
+
+def make_speculator(rng):
+    """Its clock is random, so that it proposes runs of every length."""
+    draft = DraftModel(SymbolicDraft(), DraftCache(2, 48), VOCABULARY)
+    clock = accumulate(rng.choice([1, 1, 30]) * rng.random() for _ in repeat(None))
+    return Speculator(clock.__next__, rng.choice([None, draft]))
 
 
 def expected_sample(request, index):

@@ -83,31 +83,43 @@ def test_a_prompt_that_loses_its_cached_prefix_to_a_new_plan_is_cut_like_a_fresh
     assert chunks_to_the_end(engine) == fresh
 
 
-def test_a_lone_stage_has_large_chunks_waiting_unless_a_stream_would_miss_a_step():
+def test_a_lone_stage_has_large_chunks_waiting_unless_a_stream_would_be_held_up():
     engine = engine_of(1, step_tokens=32)
     submit(engine, range(1000, 1256), new_tokens=100)
     steps = poll(engine)
     assert [len(step.rows[0].tokens) for step in steps] == [128, 128]
-    for step in steps:
-        answer(engine, step)
     submit(engine, range(100, 300))
     for _ in range(4):
-        [step] = poll(engine)
-        assert [len(row.tokens) for row in step.rows] == [1, 31]
-        answer(engine, step)
+        answer(engine, steps.pop(0))
+        steps += poll(engine)
+        assert [len(row.tokens) for row in steps[-1].rows] == [1, 31]
+
+
+def test_a_lone_stage_has_a_streams_next_step_at_hand_but_none_past_its_end():
+    engine = engine_of(1)
+    submit(engine, range(10), new_tokens=5)
+    steps, sent = poll(engine), []
+    while steps:
+        sent.append((len(steps), steps[0].rows[0].start, steps[0].rows[0].ahead))
+        answer(engine, steps.pop(0))
+        steps += poll(engine)
+    assert sent == [(2, 0, 0), (2, 10, 1), (2, 11, 1), (2, 12, 1), (1, 13, 1)]
 
 
 def test_steps_beside_a_stream_keep_their_cost_as_a_prompts_context_grows():
     """Here a position's attention costs a thousandth of a token's products."""
     engine = engine_of(1, step_tokens=256, attention=((8192, 0.001),))
     submit(engine, [5], new_tokens=1000)
-    answer(engine, *poll(engine))
+    steps = poll(engine)
     submit(engine, range(8000))
     costs = []
     while len(engine.requests) == 2:
+        answer(engine, steps.pop(0))
         [step] = poll(engine)
-        costs.append(sum(1 + p / 1000 for row in step.rows for p in range(row.start, row.end)))
-        answer(engine, step)
+        steps.append(step)
+        if len(step.rows) == 2:
+            positions = [at for row in step.rows for at in range(row.start, row.end)]
+            costs.append(sum(1 + at / 1000 for at in positions))
     assert 0.85 * 256 < min(costs[:-1]) <= max(costs) <= 256
 
 

@@ -9,6 +9,7 @@ from ftcoord.engine.deadlines import Deadlines
 from ftcoord.engine.kv_manager import KvManager
 from ftcoord.engine.roster import Roster
 from ftcoord.engine.scheduler import Scheduler
+from ftworker.speculation import DraftModel
 from ftworker.stage import Stage
 from tests.engine.simulation import Simulation, schedule
 
@@ -84,6 +85,18 @@ def test_it_catches_beams_that_write_to_a_block_they_have_not_copied(monkeypatch
         run_until_caught()
 
 
+def test_it_catches_a_draft_model_that_keeps_rejected_tokens(monkeypatch):
+    def keeping(self, history):
+        if window := self._windows.get(history.start.sequence):
+            window.settled = min(len(window.cached), len(history.tokens) - window.skipped - 1)
+        return opened(self, history)
+
+    opened = DraftModel.open
+    monkeypatch.setattr(DraftModel, "open", keeping)
+    with pytest.raises(AssertionError, match="stale draft"):
+        run_until_caught()
+
+
 def test_it_catches_beams_that_share_a_recurrent_state(monkeypatch):
     monkeypatch.setattr(KvManager, "unshare_state", lambda *_: None)
     with pytest.raises(AssertionError, match="stale state"):
@@ -120,6 +133,8 @@ def test_its_schedules_reach_the_hard_cases(monkeypatch):
     clients = [client for run in runs for client in run.clients]
     assert any(preempted)
     assert any(p.counters.rows_skipped for run in runs for p in run.fleet.processes.values())
+    counters = [process.counters for run in runs for process in run.fleet.processes.values()]
+    assert any(0 < each.draft_tokens_accepted < each.draft_tokens for each in counters)
     assert any(client.state.cached_tokens for client in clients)
     assert any(client.cancelled and client.outputs for client in clients)
     assert any(Simulation(seed, 3, faults=3).run().control.failovers for seed in range(30))

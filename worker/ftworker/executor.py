@@ -9,17 +9,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import torch
 
 from ftcluster import codec, linux
-from ftcluster.manifest import Manifest
 from ftcluster.matching import STACK_BYTES, Vocabulary
 from ftcluster.shards import Role
-from ftcluster.spec import ModelSpec
 from ftcluster.steps import Step, StepResult, Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftops.check import check
@@ -28,22 +25,17 @@ from ftworker.grammars import Grammars
 from ftworker.hops import Link
 from ftworker.links import Dialer
 from ftworker.model.decoder import Decoder
+from ftworker.model.description import Model
+from ftworker.model.drafter import Drafter
 from ftworker.model.loader import Loader
 from ftworker.model.runner import Alone, Runner
 from ftworker.ranks import RanksLost, make_group
+from ftworker.speculation import Speculator
 from ftworker.stage import Counters, Stage
 from ftworker.validation import Bounds, check_step
 from ftworker.weights import WeightStore
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Model:
-    id: str
-    spec: ModelSpec
-    manifest: Manifest
-    vocabulary: bytes
 
 
 class Coordinator(Protocol):
@@ -102,6 +94,7 @@ class Executor:
         self.computing = False
         self.progress = 0  # grows for as long as a step is not stuck
         self._decoder: Decoder | None = None
+        self._drafter: Drafter | None = None
         self._grammars: tuple[bytes, Grammars] | None = None  # on the last stage, by vocabulary
         threading.stack_size(STACK_BYTES)
         self._compiler = ThreadPoolExecutor(4, "grammars", initializer=partial(os.nice, 5))
@@ -209,8 +202,11 @@ class Executor:
             self._unload()
         decoder = self._decoder = self._decoder or Decoder(self._ops, model.spec)
         self.holds = model.id, role
+        if self._drafter and not self._drafter.suits(model, role, order.step_rows):
+            self._drafter = None
         decoder.load(Loader(self._ops, model.spec, role, read), report)
         grammars = self._grammars_of(model if decoder.head else None)
+        speculator = self._speculator(model, role, order.step_rows) if decoder.head else None
         linux.return_freed_memory()
 
         if loaded.group:
@@ -233,6 +229,7 @@ class Executor:
             self.counters,
             last=decoder.head is not None,
             grammars=grammars,
+            speculator=speculator,
             not_finite=lambda: runner.not_finite,
         )
         takes_activations = role.rank == 0 and role.layers.start > 0
@@ -243,6 +240,12 @@ class Executor:
         log.info("took up layers %d-%d in %.1f s", first, last, took)
         assigned = wire.Assigned(epoch=loaded.epoch, blocks=runner.blocks)
         coordinator.send(wire.WorkerMessage(assigned=assigned))
+
+    def _speculator(self, model: Model, role: Role, max_running: int) -> Speculator:
+        if model.draft and not self._drafter:
+            self._drafter = Drafter(self._ops, model, self._weights, max_running, self._progressed)
+        draft = self._drafter.start() if self._drafter else None
+        return Speculator(time.perf_counter, draft, len(role.layers) / len(model.spec.layers))
 
     def _grammars_of(self, model: Model | None) -> Grammars | None:
         """What is compiled outlives a plan, for as long as this stage samples that vocabulary."""
@@ -255,7 +258,7 @@ class Executor:
         return self._grammars[1]
 
     def _unload(self) -> None:
-        self._decoder = self._grammars = self.holds = None
+        self._decoder = self._drafter = self._grammars = self.holds = None
         self.load_progress = 0.0
         linux.return_freed_memory()
         torch.cuda.empty_cache()

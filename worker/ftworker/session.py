@@ -13,16 +13,15 @@ import grpc
 
 from ftcluster import codec
 from ftcluster.errors import UserError
-from ftcluster.manifest import Manifest
 from ftcluster.security import bearer
 from ftcluster.shards import shards_for
-from ftcluster.spec import ModelSpec
 from ftcluster.steps import Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
-from ftworker.executor import Executor, Model, Superseded
+from ftworker.executor import Executor, Superseded
 from ftworker.hops import STEPS
 from ftworker.links import Dialer, Port
+from ftworker.model.description import Model
 from ftworker.weights import WeightStore
 
 log = logging.getLogger(__name__)
@@ -96,9 +95,7 @@ class Session:
             case "stop":
                 self._executor.stop(Stop(order.stop.epoch, dict(order.stop.last_steps)))
             case "model":
-                spec = ModelSpec.model_validate_json(order.model.spec_json)
-                manifest = Manifest.model_validate_json(order.model.manifest_json)
-                self.model = Model(order.model.id, spec, manifest, order.model.vocabulary)
+                self.model = Model.decode(order.model)
             case "prepare":
                 prepare = self._preparing = order.prepare
                 self.epoch = prepare.epoch
@@ -130,14 +127,16 @@ class Session:
             self._executor.load_progress = share / 2
 
         assert self.model is not None
-        role, manifest = codec.decode_role(order.role), self.model.manifest
+        model, role = self.model, codec.decode_role(order.role)
         try:
             for peer in [*order.followers, *([order.next] if order.HasField("next") else [])]:
                 if cause := self.dialer.fault(peer):
                     failure = wire.LinkFailed(epoch=order.epoch, peer=peer.name, cause=cause)
                     self.send(wire.WorkerMessage(link_failed=failure))
                     return
-            self._weights.fetch(manifest, shards_for(self.model.spec, role), report)
+            if draft := model.draft_for(role):
+                self._weights.fetch(draft.manifest, shards_for(draft.spec, draft.whole), report)
+            self._weights.fetch(model.manifest, shards_for(model.spec, role), report)
             port = self._rendezvous_port() if order.followers else 0
             prepared = wire.Prepared(epoch=order.epoch, rendezvous_port=port)
             self.send(wire.WorkerMessage(prepared=prepared))

@@ -6,6 +6,8 @@ every row was dropped**: the stages behind it and the coordinator are waiting fo
 
 A Stop may come early, late or twice. It names the last step that holds its sequence, so the
 sequence can be forgotten, along with the Stop, as soon as that step has passed.
+
+A row that was sent ahead of its own token needs no Stop: it is dropped if that token is an end id.
 """
 
 import threading
@@ -16,9 +18,11 @@ from typing import Protocol
 
 import numpy as np
 
+from ftcluster.spec import blocks_for
 from ftcluster.steps import NOT_FINITE, Activations, Row, SampledToken, Step, StepResult, Stop
 from ftworker.grammars import Grammars
 from ftworker.history import History
+from ftworker.speculation import Speculator
 
 
 class Compute(Protocol):
@@ -36,6 +40,8 @@ class Counters:
     tokens_computed: int = 0
     stops_received: int = 0
     rows_skipped: int = 0
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
     busy_s: float = 0.0
     hop_s: float = 0.0
     hops: int = 0
@@ -54,10 +60,12 @@ class Stage:
         *,
         last: bool,
         grammars: Grammars | None = None,
+        speculator: Speculator | None = None,
         not_finite: Callable[[], Iterable[int]] = tuple,
     ) -> None:
         self._compute, self._counters, self._last = compute, counters, last
         self._grammars, self._not_finite = grammars, not_finite
+        self._speculator = speculator
         self._lock = threading.Lock()
         self._finished = 0  # the number of the last step that has passed
         self.stopped: dict[int, int] = {}
@@ -73,7 +81,7 @@ class Stage:
     def run(self, step: Step, share: Callable[[Step], None] = lambda _: None) -> Step | StepResult:
         """`share` hands the rows that remain to the stage's other ranks, which `execute` them."""
         with self._lock:
-            step = self._without_stopped(step)
+            step = self._filled_in(self._without_stopped(step))
             self.live.update(row.sequence for row in step.rows if step.number)
         share(replace(step, starts=[], activations=None))
         output = self.execute(step)
@@ -105,13 +113,43 @@ class Stage:
         result = StepResult(step.epoch, step.number, {})
         if not rows:
             return result
+        speculator = self._speculator
+        began = speculator.clock() if speculator else 0.0
         sampled = iter(self._compute.sample(rows, step.activations, histories))
-        result.errors = dict.fromkeys(self._not_finite(), NOT_FINITE)
         for row in sampling:
-            own = result.sampled[row.sequence] = list(islice(sampled, row.samples))
-            if cause := histories[row.sequence].failure(row, own):
-                result.errors[row.sequence] = cause
+            self._accept(row, list(islice(sampled, row.samples)), result)
+        for sequence in self._not_finite():
+            result.errors.setdefault(sequence, NOT_FINITE)
+        if speculator:
+            speculator.propose(rows, histories, speculator.clock() - began)
+            proposed = ((row.sequence, histories[row.sequence].drafts) for row in sampling)
+            result.drafts = {sequence: drafts for sequence, drafts in proposed if drafts}
         return result
+
+    def _accept(self, row: Row, sampled: list[SampledToken], result: StepResult) -> None:
+        history = self.histories[row.sequence]
+        count, cause = history.accept(row, sampled)
+        result.sampled[row.sequence] = sampled[:count]
+        if cause:
+            result.errors[row.sequence] = cause
+        if row.start >= len(history.start.history):
+            self._counters.draft_tokens += len(sampled) - 1
+            self._counters.draft_tokens_accepted += count - 1
+        if self._speculator:
+            self._speculator.learn(row.sequence, sampled[:count])
+
+    def _filled_in(self, step: Step) -> Step:
+        """Give the rows that were sent ahead their tokens."""
+        rows = []
+        for row in step.rows:
+            if not row.ahead:
+                rows.append(row)
+            elif not (history := self.histories[row.sequence]).ended:
+                start = len(history.tokens) - 1
+                tokens = history.tokens[start:] + history.drafts[: len(row.tokens) - 1]
+                blocks = row.blocks[: blocks_for(start + len(tokens))]
+                rows.append(Row(row.sequence, start, tokens, blocks, len(tokens), *row[5:-1]))
+        return replace(step, rows=rows)
 
     def _without_stopped(self, step: Step) -> Step:
         kept = [row.sequence not in self.stopped for row in step.rows]
@@ -130,3 +168,5 @@ class Stage:
             del self.stopped[sequence]
             self.live.discard(sequence)
             self.histories.pop(sequence, None)
+            if self._speculator:
+                self._speculator.forget(sequence)

@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 
 from ftcluster.codec import MalformedStep
+from ftcluster.drafts import FREE_ROWS
 from ftcluster.sampling import RANGES
 from ftcluster.spec import ModelSpec
 from ftcluster.steps import SequenceStart, Step
@@ -35,6 +36,7 @@ def check_step(step: Step, bounds: Bounds) -> None:
     for row in rows:
         end = row.end
         _require(row.long in (0, 1), "has a row that is neither long nor short")
+        _require(0 <= row.drafts < FREE_ROWS, "has a row that asks for too many draft tokens")
         _require(end <= bounds.max_context, "has a row that runs past the context")
         _require(0 <= row.samples <= len(row.tokens), "samples more positions than a row has")
         _require(0 <= row.span <= end and 0 <= row.anchor < bounds.max_context, "cuts a span")

@@ -51,6 +51,8 @@ _WORKER: _Table = [
     (_Counter, "computed_tokens", "tokens_computed", "Positions that its layers ran."),
     (_Counter, "stops", "stops_received", "Sequences for which it received a Stop."),
     (_Counter, "skipped_rows", "rows_skipped", "Queued rows that a Stop made it drop."),
+    (_Counter, "draft_tokens", "draft_tokens", "Draft tokens that it checked."),
+    (_Counter, "accepted_draft_tokens", "draft_tokens_accepted", "Those that were right."),
     (_Counter, "received_weight_bytes", "weight_bytes_received", "Weights streamed to it."),
 ]
 

@@ -8,8 +8,9 @@ together. architecture.py gives them their canonical names. No value is converte
 from ftcoord.checkpoints.checkpoint import (
     Checkpoint,
     describe_checkpoint,
+    describe_draft,
     open_checkpoint,
 )
 from ftcoord.checkpoints.tokenizers import Tokenizer
 
-__all__ = ["Checkpoint", "Tokenizer", "describe_checkpoint", "open_checkpoint"]
+__all__ = ["Checkpoint", "Tokenizer", "describe_checkpoint", "describe_draft", "open_checkpoint"]

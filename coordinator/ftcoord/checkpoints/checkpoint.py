@@ -1,5 +1,7 @@
 """Opens a checkpoint. Whatever is cheap to check comes before the weights are fetched."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -12,6 +14,7 @@ from ftcluster.formats import Floats
 from ftcluster.manifest import Manifest
 from ftcluster.shards import Role, check_ranks, shards_of
 from ftcluster.spec import ModelSpec
+from ftcoord.checkpoints import drafts
 from ftcoord.checkpoints.folders import FolderReader
 from ftcoord.checkpoints.generation import sampling_defaults
 from ftcoord.checkpoints.gguf import GgufReader, holds_gguf
@@ -36,6 +39,11 @@ class Checkpoint:
     end_ids: frozenset[int]
     defaults: Mapping[str, float]  # the sampling settings that its makers ask for
     vocabulary: bytes = b""  # for the last stage, which holds outputs to their grammars
+    draft: Checkpoint | None = None
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [each.manifest for each in (self, self.draft) if each]
 
 
 def open_checkpoint(config: Config, report: Report) -> Checkpoint:
@@ -43,13 +51,14 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
     with _explained():
         repository = open_repository(config.model, config.revision, report)
         reader = _reader(repository)
-        _resolved(reader.describe(), config)
+        described = _resolved(reader.describe(), config)
         generation = reader.generation()
         defaults = sampling_defaults(generation)
         report("loading the tokenizer")
         tokenizer = _tokenizer(config, reader, report)
         if config.chat_template:
             replace_template(tokenizer, config.chat_template)
+        draft = _open_draft(config, described, tokenizer, report)
         report(f"checking the tensors of {repository}")
         located = reader.fetch()
         spec, manifest = _resolved(located.spec, config), _manifest(repository, located)
@@ -59,7 +68,7 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
     ends = {*generation.ids("eos_token_id"), *(tokenizer.end_ids if tokenizer else ())}
     end_ids = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     vocabulary = vocabulary_of(tokenizer, spec.vocab_size, end_ids).encode() if tokenizer else b""
-    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults, vocabulary)
+    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults, vocabulary, draft)
 
 
 def describe_checkpoint(config: Config) -> ModelSpec:
@@ -74,6 +83,24 @@ def describe_checkpoint(config: Config) -> ModelSpec:
             *(config.name, spec.dtype),
         )
     return spec
+
+
+def describe_draft(config: Config, model: ModelSpec) -> ModelSpec | None:
+    if not drafts.is_usable(config, model):
+        return None
+    with drafts.named():
+        return drafts.as_draft(describe_checkpoint(drafts.settings(config)))
+
+
+def _open_draft(
+    config: Config, model: ModelSpec, tokenizer: Tokenizer | None, report: Report
+) -> Checkpoint | None:
+    if not drafts.is_usable(config, model):
+        return None
+    with drafts.named():
+        draft = open_checkpoint(drafts.settings(config), report)
+        drafts.check_vocabulary(model, tokenizer, draft.spec, draft.tokenizer)
+        return Checkpoint(drafts.as_draft(draft.spec), draft.manifest, None, frozenset(), {})
 
 
 def _reader(repository: Repository) -> Reader:

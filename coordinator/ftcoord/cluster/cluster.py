@@ -34,13 +34,14 @@ _TICK_S = 0.1
 _PRECOMPILE_S = 10.0
 
 
-def placer_for(config: Config, spec: ModelSpec) -> Placer:
+def placer_for(config: Config, spec: ModelSpec, draft: ModelSpec | None = None) -> Placer:
     return Placer(
         spec,
         ranks=config.tensor_parallel,
         max_context=config.max_context,
         kv_cache_tokens=config.kv_cache_tokens,
         max_running=config.max_running,
+        draft=draft,
     )
 
 
@@ -74,7 +75,8 @@ class Cluster:
         self._was_ready = False
         self._calls: WeakKeyDictionary[asyncio.Task[object], Call] = WeakKeyDictionary()
 
-        self._placer = placer_for(config, checkpoint.spec)
+        draft = checkpoint.draft.spec if checkpoint.draft else None
+        self._placer = placer_for(config, checkpoint.spec, draft)
         self.members = Members(config, checkpoint, self._placer)
         self.engine = Engine(_policy_for(config, checkpoint.spec), self._placer.context)
         launched = config.ray.workers if config.ray else config.local_workers

@@ -46,13 +46,7 @@ class Members:
         self._config, self._placer = config, placer
         self._hints = itertools.count(1)
         self.by_name: dict[str, Member] = {}
-        spec_json = checkpoint.spec.model_dump_json()
-        self._model = wire.Model(
-            id=blake2b((checkpoint.manifest.id + spec_json).encode(), digest_size=16).hexdigest(),
-            spec_json=spec_json,
-            manifest_json=checkpoint.manifest.model_dump_json(),
-            vocabulary=checkpoint.vocabulary,
-        )
+        self._model = _describe(checkpoint)
 
     def add(self, hello: wire.Hello) -> Member:
         capacity = Capacity(hello.memory_bytes, hello.bytes_per_s, hello.flops_per_s)
@@ -145,6 +139,17 @@ class Members:
             if later:
                 message.next.CopyFrom(peer(later[0][0]))
         return message
+
+
+def _describe(checkpoint: Checkpoint) -> wire.Model:
+    spec_json = checkpoint.spec.model_dump_json()
+    return wire.Model(
+        id=blake2b((checkpoint.manifest.id + spec_json).encode(), digest_size=16).hexdigest(),
+        spec_json=spec_json,
+        manifest_json=checkpoint.manifest.model_dump_json(),
+        vocabulary=checkpoint.vocabulary,
+        draft=_describe(checkpoint.draft) if checkpoint.draft else None,
+    )
 
 
 def _answer_drains(member: Member, refusal: str | None) -> None:

@@ -17,21 +17,21 @@ from ftcluster.v1 import weights_pb2, weights_pb2_grpc
 _CHUNK_BYTES = 2 << 20
 
 
-def add_weights_service(server: grpc.aio.Server, manifest: Callable[[], Manifest]) -> None:
+def add_weights_service(server: grpc.aio.Server, manifests: Callable[[], list[Manifest]]) -> None:
     reuse_large_buffers()
-    weights_pb2_grpc.add_WeightsServicer_to_server(_Weights(manifest), server)
+    weights_pb2_grpc.add_WeightsServicer_to_server(_Weights(manifests), server)
 
 
 class _Weights(weights_pb2_grpc.WeightsServicer):
-    def __init__(self, manifest: Callable[[], Manifest]) -> None:
-        self._manifest = manifest
+    def __init__(self, manifests: Callable[[], list[Manifest]]) -> None:
+        self._manifests = manifests
 
     async def ReadShard(
         self, request: weights_pb2.ReadShardRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[weights_pb2.ShardChunk]:
-        manifest = self._manifest()
+        served = {manifest.id: manifest for manifest in self._manifests()}
         shard = Shard(request.name, request.axis, request.part, request.parts)
-        if request.manifest_id != manifest.id:
+        if (manifest := served.get(request.manifest_id)) is None:
             await context.abort(grpc.StatusCode.ABORTED, "the coordinator now serves other weights")
         if not _exists(manifest, shard):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the model has no such shard")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from ftcluster.drafts import draft_cache
 from ftcluster.spec import ModelSpec, Weight
 
 # A figure for every run of layers, at [first layer, last layer + 1].
@@ -18,7 +19,7 @@ _TYPICAL_TOKENS, _TYPICAL_SAMPLES = 32, 4
 class Costs:
     """All of an expert counts for memory. For time, it counts as often as it is chosen."""
 
-    def __init__(self, spec: ModelSpec, ranks: int, context: int) -> None:
+    def __init__(self, spec: ModelSpec, ranks: int, context: int, draft_bytes: int) -> None:
         def size(weights: Iterable[Weight]) -> int:
             return sum(weight.bytes_on(ranks) for weight in weights)
 
@@ -53,7 +54,7 @@ class Costs:
         self.step_bytes = self.layer_step_bytes.copy()
         self.step_bytes[:, -1] += size(last)
         self.weight_bytes = self.layer_bytes.copy()
-        self.weight_bytes[:, -1] += size(last)
+        self.weight_bytes[:, -1] += size(last) + draft_bytes
         self.weight_bytes[0, :] += size(first)
         self.weight_bytes[0, -1] -= size(weight for weight in last if weight in first)
 
@@ -74,6 +75,13 @@ class Costs:
         )
         times[:, -1] += max(0, ending - seconds(*self._last_layer, _TYPICAL_TOKENS))
         return times
+
+
+def draft_bytes(draft: ModelSpec, max_running: int) -> int:
+    """What a draft model takes on the last stage's first rank: its weights, and its own cache."""
+    block_bytes = sum(layer.mixer.block_bytes(draft.dtype, 1) for layer in draft.layers)
+    weights = sum(weight.bytes_on(1) for weight in draft.weights().values())
+    return weights + draft_cache(draft, max_running).blocks * block_bytes
 
 
 def of(table: Table, layers: range) -> float:

@@ -75,7 +75,7 @@ class Engine:
             raise InvalidArgument(error)
         self.requests[state] = None
         state.call.requests += 1
-        first = BeamJob(state) if request.beam_width > 1 else self._sample_job(state, 0)
+        first = BeamJob(state) if request.beam_width > 1 else SampleJob(state, 0)
         state.jobs.append(first)
         if self._holding:
             self._held[first] = None
@@ -117,7 +117,7 @@ class Engine:
         """Begin an epoch, with an empty KV cache."""
         policy = self._policy
         self.schedulers[pipeline.epoch] = Scheduler(
-            pipeline, self._queue, policy.max_running, policy.prefix_cache
+            pipeline, self._queue, policy.max_running, policy.prefix_cache, policy.speculation
         )
         self._refit()
 
@@ -203,13 +203,13 @@ class Engine:
         if not state.started and job.width == 1:
             # The other outputs start now, when the prefix cache holds their prompt.
             for index in reversed(range(1, state.request.n)):
-                state.jobs.append(sibling := self._sample_job(state, index))
+                state.jobs.append(sibling := SampleJob(state, index))
                 self._queue.put_back(sibling)
         job.accept(rows, sampled, scheduler.kv)
         if job.finished:
             self._remove(job)
         else:
-            scheduler.resume(job)
+            scheduler.resume(job, result.drafts.get(sequence.id))
 
     def _is_full(self, width: int) -> bool:
         waiting = self._queue.calls + len(self._held)
@@ -247,9 +247,6 @@ class Engine:
             return None
         asked = "its output" if wanted is None else f"max_new_tokens ({wanted})"
         return f"prompt ({prompt} tokens) plus {asked} exceeds max_context ({context})"
-
-    def _sample_job(self, state: RequestState, index: int) -> Job:
-        return SampleJob(state, index, self._policy.speculation)
 
     def _remove(self, job: Job) -> None:
         for scheduler in self.schedulers.values():

@@ -12,7 +12,6 @@ from ftcluster.steps import Row, SampledToken, SequenceStart
 from ftcoord.engine.kv_manager import KvManager, Sequence, Tokens
 from ftcoord.engine.output import Output
 from ftcoord.engine.request import Finish, Request, Update
-from ftcoord.engine.speculation import PromptLookup
 from ftcoord.errors import RequestError
 
 Listener = Callable[[Update | RequestError], None]
@@ -66,7 +65,11 @@ class Job(ABC):
         self.state, self.index = state, index
         self.width = state.request.beam_width
         self.sequences: list[Sequence] = []  # empty unless it is running
-        self.lookup: PromptLookup | None = None
+        # Steps on their way that sample its next tokens. A second is one that was sent ahead.
+        self.awaited = 0
+        self.drafts = array("i")  # proposed to follow its known tokens
+        # Of its latest row: the draft tokens that it may hold, and that it may propose.
+        self.drafts_held = self.drafts_allowed = 0
         self.finished = False
         self.long = False  # it has outgrown Pipeline.long_after
         # Crashes that happened while it was in flight, since it last got further.
@@ -94,6 +97,7 @@ class Job(ABC):
             top=request.top_logprobs,
             branches=self.width + endings if self.width > 1 else 0,
             grammar=request.grammar,
+            longest=self.state.longest,
         )
 
     def start(self, sequence: Sequence) -> None:
@@ -101,34 +105,26 @@ class Job(ABC):
 
     @abstractmethod
     def accept(self, rows: list[Row], sampled: list[list[SampledToken]], kv: KvManager) -> None:
-        """Take what was sampled after each sequence's last known token and its draft tokens."""
+        """Take the tokens that follow each sequence's last known one."""
 
 
 class SampleJob(Job):
-    """One output, a token at a time."""
+    """One output."""
 
-    def __init__(self, state: RequestState, index: int, speculate: bool) -> None:
+    def __init__(self, state: RequestState, index: int) -> None:
         super().__init__(state, index)
         self._output = Output(state.request)
-        self.lookup = PromptLookup() if speculate else None
 
     def accept(self, rows: list[Row], sampled: list[list[SampledToken]], kv: KvManager) -> None:
-        (sequence,), (row,), ids = self.sequences, rows, self.known.ids
-        drafted = row.tokens[len(ids) - row.start :]
-        update = Update(self.index)
+        ids, update = self.known.ids, Update(self.index)
         if self.state.limit == 0:  # the request only scores its prompt
             update.finish = Finish.LENGTH
-        for sample, draft in zip(sampled[0], [*drafted, None], strict=True):
+        for sample in sampled[0]:
             if update.finish:
                 break
             ids.append(sample.token)
             self._output.add(sample, self.state.limit, update)
-            if sample.token != draft:  # the later ones followed a rejected draft token
-                break
-        if self.lookup and drafted:
-            self.lookup.learn(len(drafted), len(update.sampled) - 1)
-        sequence.scheduled = len(ids) - 1
-        kv.confirm(sequence, sequence.scheduled)
+        kv.confirm(self.sequences[0], len(ids) - 1)
         self.crashes = self.crashes_alone = 0
         self.finished = update.finish is not None
         self.state.deliver(update)

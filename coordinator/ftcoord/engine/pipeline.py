@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
+from ftcluster.drafts import FREE_ROWS
 from ftcluster.spec import BLOCK_TOKENS
 
-# A step costs little more than one pass over the weights while it has no more rows than this.
-FREE_ROWS = 16
 # With no stream to hold up, a step takes so many times the tokens, up to where more gain nothing.
 _LONE_FACTOR, _ENOUGH_TOKENS = 4, 512
 # However dear attention gets, fewer tokens than this would only read the same keys more often.

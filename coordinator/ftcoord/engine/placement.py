@@ -16,7 +16,7 @@ from ftcluster.errors import UserError
 from ftcluster.shards import Role, check_ranks
 from ftcluster.sizes import format_bytes
 from ftcluster.spec import BLOCK_TOKENS, ModelSpec, blocks_for
-from ftcoord.engine.costs import Costs, Table, of
+from ftcoord.engine.costs import Costs, Table, draft_bytes, of
 from ftcoord.engine.pipeline import Attention
 
 # A full step should take about this long on the slowest stage, or streams would stutter.
@@ -70,6 +70,7 @@ class Placer:
         max_context: int | None,
         kv_cache_tokens: int | None,
         max_running: int,
+        draft: ModelSpec | None = None,
     ) -> None:
         check_ranks(spec, ranks)
         _check_context(spec, max_context, kv_cache_tokens)
@@ -80,7 +81,8 @@ class Placer:
         if kv_cache_tokens:
             self._most_blocks = min(self._most_blocks, blocks_for(kv_cache_tokens))
         self._most_slots = max_running if spec.is_recurrent else 0
-        self._costs = Costs(spec, ranks, self.context)
+        self.draft_bytes = draft_bytes(draft, max_running) if draft else 0
+        self._costs = Costs(spec, ranks, self.context, self.draft_bytes)
         self.cuts = spec.cuts
         self._uncut = np.setdiff1d(range(self.layers), self.cuts)
         self.largest_weight = max(weight.bytes_on(ranks) for weight in spec.weights().values())

@@ -7,15 +7,17 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ftcluster.drafts import FREE_ROWS
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcluster.steps import Row, Step
 from ftcoord.engine.job_queue import JobQueue
 from ftcoord.engine.jobs import Job
 from ftcoord.engine.kv_manager import KvManager, Sequence
-from ftcoord.engine.pipeline import FREE_ROWS, Pipeline, lone_budget
+from ftcoord.engine.pipeline import Pipeline, lone_budget
 
 # A prompt with this many steps to go shares them with prompts this many times shorter.
 _OVERTAKEN_AT = 4
+_NO_TOKENS, _UNKNOWN_TOKEN = array("i"), array("i", [0])
 
 
 class Admission(NamedTuple):
@@ -34,10 +36,19 @@ Flight = tuple[Job, Sequence, list[Row]]
 
 class Scheduler:
     """A running job is in `_prefills` while it has a run of tokens to send, then waits for its
-    sampled token, then is in `_ready` with one token to send, and so on."""
+    sampled token, then is in `_ready` with one token to send, and so on.
+
+    A lone stage samples its own input. There a job is ready again as soon as its row is sent, so
+    that the stage has the next step at hand, and never waits for the coordinator.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, queue: JobQueue, max_running: int, prefix_cache: bool
+        self,
+        pipeline: Pipeline,
+        queue: JobQueue,
+        max_running: int,
+        prefix_cache: bool,
+        speculation: bool,
     ) -> None:
         self.pipeline = pipeline
         self.kv = KvManager(pipeline.blocks, pipeline.slots)
@@ -47,7 +58,7 @@ class Scheduler:
         self.admitted = 0
         self._queue = queue
         self._max_running = min(max_running, pipeline.slots or max_running)
-        self._prefix_cache = prefix_cache
+        self._prefix_cache, self._speculation = prefix_cache, speculation
         self._prefills: dict[Job, int] = {}  # with the tokens that each had to compute
         self._ready: dict[Job, None] = {}
         self._prefilling_sequences = 0
@@ -82,13 +93,7 @@ class Scheduler:
         """The next step, if there is work and room for it. New jobs come from `source`."""
         if not (self._ready or self._prefills or source):
             return None
-        # One more step of prefill is queued, to cover the gaps between steps. A lone stage does
-        # without it while streams decode, as they would get into only every other step.
-        depth = self.pipeline.stages
-        has_prefill = self._prefills or source
-        if has_prefill and (depth > 1 or not self._decoding_sequences):
-            depth += 1
-        if len(self.in_flight) >= depth:
+        if len(self.in_flight) >= self._depth(has_prefill=bool(self._prefills or source)):
             return None
         step = Step(self.pipeline.epoch, self._number, [])
         flights: list[Flight] = []
@@ -100,13 +105,21 @@ class Scheduler:
         self._number += 1
         return step
 
-    def resume(self, job: Job) -> None:
+    def resume(self, job: Job, drafts: array[int] | None) -> None:
         """Note that a job has a newly sampled token to send. Past its keys, it starts again."""
-        if len(job.sequences[0].tokens.ids) > self._longest(job):
+        sequence = job.sequences[0]
+        length = len(sequence.tokens.ids)
+        if length > self._longest(job):
             job.long = True
             self.preempt(job)
+            return
+        job.awaited -= 1
+        job.drafts = drafts or _NO_TOKENS
+        if job.awaited:  # the row that was sent ahead is now known
+            sequence.scheduled = length + min(len(job.drafts), job.drafts_held)
         else:
-            self._ready[job] = None
+            sequence.scheduled = length - 1
+        self._ready[job] = None
 
     def retire(self, job: Job) -> None:
         if job in self.running:
@@ -117,7 +130,7 @@ class Scheduler:
             self._finish_prefill(job)
             for sequence in job.sequences:
                 self.kv.retire(sequence)
-            job.sequences = []
+            job.sequences, job.awaited = [], 0
 
     def preempt(self, job: Job) -> None:
         self.retire(job)
@@ -127,10 +140,19 @@ class Scheduler:
         """The job that has the whole cache and still cannot go on. Only beams get that far."""
         return next(iter(self._ready), None) if not self.in_flight else None
 
+    def _depth(self, has_prefill: bool) -> int:
+        """The steps to keep in flight. One more than the stages covers the gaps between steps."""
+        if (stages := self.pipeline.stages) > 1:
+            return stages + has_prefill
+        # The coordinator chooses a beam's token, so beams would get into only every other step.
+        has_beams = self.running_sequences > len(self.running)
+        return 1 if has_beams and self._decoding_sequences else 2
+
     def _add_decodes(self, step: Step, flights: list[Flight]) -> bool:
         """Add an even share of the ready jobs. Return whether one of them lacks blocks."""
         share = math.ceil(self._decoding_sequences / self.pipeline.stages)
-        room = FREE_ROWS // share - 1 if share and not self._prefills else 0
+        speculates = self._speculation and share and not self._prefills
+        room = max(0, FREE_ROWS // share - 1) if speculates else 0
         starved = False
         for job in list(self._ready):
             if len(step.rows) >= share:
@@ -139,6 +161,8 @@ class Scheduler:
             if not group:  # preempted a moment ago
                 continue
             needed = self.kv.blocks_to_advance(group)
+            if job.awaited and not self._may_run_ahead(job, needed):
+                continue
             if needed and not self._make_room(job, needed):
                 starved = True
                 continue
@@ -148,13 +172,37 @@ class Scheduler:
                 if needed:
                     self.kv.advance(sequence, step.copies)
                 self.kv.unshare_state(sequence, step.state_copies)
-                tokens = sequence.tokens.ids[-1:]
-                if room > 0 and job.lookup:
-                    tokens += job.lookup.propose(sequence.tokens.ids, self._draft_room(job, room))
-                    self.kv.grow(sequence, sequence.scheduled + len(tokens))
-                rows.append(self._add_row(step, job, sequence, tokens, len(tokens)))
+                rows.append(self._add_decode(step, job, sequence, room if job.width == 1 else 0))
             flights.append((job, group[0], rows))
+            self._await(job)
         return starved
+
+    def _add_decode(self, step: Step, job: Job, sequence: Sequence, room: int) -> Row:
+        """A row of the sequence's last token, and of up to `room` draft tokens."""
+        ahead = job.awaited
+        tokens = _UNKNOWN_TOKEN if ahead else sequence.tokens.ids[-1:]
+        if room:
+            drafts = _UNKNOWN_TOKEN * job.drafts_allowed if ahead else job.drafts
+            tokens = tokens + drafts[: self._draft_room(job, room)]
+            self.kv.grow(sequence, sequence.scheduled + len(tokens))
+            room = max(0, min(room, self._last_position(job) - sequence.scheduled - 2))
+        job.drafts_held, job.drafts_allowed = len(tokens) - 1, room
+        return self._add_row(step, job, sequence, tokens, len(tokens), room, ahead)
+
+    def _await(self, job: Job) -> None:
+        """Note that a step will sample the job's next token."""
+        job.awaited += 1
+        if job.awaited == 1 and job.width == 1 and self.pipeline.stages == 1:
+            self._ready[job] = None
+
+    def _may_run_ahead(self, job: Job, blocks: int) -> bool:
+        """A row whose token is still unknown must be within the request, and preempts nothing."""
+        is_needed = job.sequences[0].scheduled < self._last_position(job)
+        return is_needed and blocks <= self.kv.pool.available
+
+    def _last_position(self, job: Job) -> int:
+        """How many positions the job's sequence may ever compute."""
+        return min(self._longest(job), job.state.longest - 1)
 
     def _longest(self, job: Job) -> int:
         """The length up to which a job's cached keys hold."""
@@ -163,11 +211,10 @@ class Scheduler:
 
     def _draft_room(self, job: Job, room: int) -> int:
         """Draft tokens stay within the request's length, and take only blocks that are spare."""
-        (sequence,), state = job.sequences, job.state
+        (sequence,) = job.sequences
         spare = max(0, self.kv.pool.available - self.running_sequences)
         held = (len(sequence.blocks) + spare) * BLOCK_TOKENS
-        last = min(held, self._longest(job), len(state.request.prompt) + state.limit - 1)
-        return min(room, last - len(sequence.tokens.ids))
+        return min(room, min(held, self._last_position(job)) - sequence.scheduled - 1)
 
     def _make_room(self, job: Job, needed: int) -> bool:
         """Preempt younger jobs, never older ones, so that the oldest always gets to its end."""
@@ -226,6 +273,8 @@ class Scheduler:
             if end < len(ids):
                 break
             self._finish_prefill(job)
+            job.drafts_allowed = 0  # its first token waits for no draft
+            self._await(job)
         return budget - left
 
     def _chunk(self, job: Job) -> int:
@@ -262,7 +311,14 @@ class Scheduler:
             self._prefilling_sequences -= job.width
 
     def _add_row(
-        self, step: Step, job: Job, sequence: Sequence, tokens: array[int], samples: int
+        self,
+        step: Step,
+        job: Job,
+        sequence: Sequence,
+        tokens: array[int],
+        samples: int,
+        drafts: int = 0,
+        ahead: int = 0,
     ) -> Row:
         start = sequence.scheduled
         sequence.scheduled = end = start + len(tokens)
@@ -271,10 +327,8 @@ class Scheduler:
             sequence.started = True
             step.starts.append(job.sequence_start(sequence))
         blocks = sequence.blocks[: blocks_for(end)]
-        span, anchor = job.state.request.span
-        row = Row(
-            sequence.id, start, tokens, blocks, samples, span, anchor, sequence.slot, sequence.long
-        )
+        state = *job.state.request.span, sequence.slot, sequence.long
+        row = Row(sequence.id, start, tokens, blocks, samples, *state, drafts, ahead)
         step.rows.append(row)
         return row
 

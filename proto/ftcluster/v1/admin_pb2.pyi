@@ -213,6 +213,8 @@ class WorkerStatus(_message.Message):
     STEP_BYTES_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     QUARANTINE_S_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___WorkerState.ValueType
     stage: _builtins.int
@@ -260,6 +262,10 @@ class WorkerStatus(_message.Message):
     """A ReplicaStatus.index. Unset for a spare."""
     quarantine_s: _builtins.float
     """For how much longer it is used only as a last resort."""
+    draft_tokens: _builtins.int
+    """On a last stage: the draft tokens that it has checked."""
+    draft_tokens_accepted: _builtins.int
+    """Of those, the ones that the model sampled too."""
     def __init__(
         self,
         *,
@@ -289,10 +295,12 @@ class WorkerStatus(_message.Message):
         step_bytes: _builtins.int = ...,
         replica: _builtins.int | None = ...,
         quarantine_s: _builtins.float = ...,
+        draft_tokens: _builtins.int = ...,
+        draft_tokens_accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "replica", b"replica", "stage", b"stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "quarantine_s", b"quarantine_s", "rank", b"rank", "replica", b"replica", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "quarantine_s", b"quarantine_s", "rank", b"rank", "replica", b"replica", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
     _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015

@@ -313,6 +313,8 @@ class Heartbeat(_message.Message):
     LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     PULSE_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
     live_sequences: _builtins.int
     tokens_computed: _builtins.int
     stops_received: _builtins.int
@@ -323,6 +325,8 @@ class Heartbeat(_message.Message):
     hops: _builtins.int
     load_progress: _builtins.float
     steps: _builtins.int
+    draft_tokens: _builtins.int
+    draft_tokens_accepted: _builtins.int
     @_builtins.property
     def pulse(self) -> Global___Pulse: ...
     def __init__(
@@ -339,10 +343,12 @@ class Heartbeat(_message.Message):
         load_progress: _builtins.float = ...,
         steps: _builtins.int = ...,
         pulse: Global___Pulse | None = ...,
+        draft_tokens: _builtins.int = ...,
+        draft_tokens_accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pulse", b"pulse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "pulse", b"pulse", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "pulse", b"pulse", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -551,12 +557,17 @@ class Model(_message.Message):
     SPEC_JSON_FIELD_NUMBER: _builtins.int
     MANIFEST_JSON_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Covers the weights and the spec."""
     spec_json: _builtins.str
     manifest_json: _builtins.str
     vocabulary: _builtins.bytes
     """What a grammar's matcher must know of the tokens. Empty with no tokenizer."""
+    @_builtins.property
+    def draft(self) -> Global___Model:
+        """For the first rank of the last stage."""
+
     def __init__(
         self,
         *,
@@ -564,10 +575,11 @@ class Model(_message.Message):
         spec_json: _builtins.str = ...,
         manifest_json: _builtins.str = ...,
         vocabulary: _builtins.bytes = ...,
+        draft: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "manifest_json", b"manifest_json", "spec_json", b"spec_json", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "id", b"id", "manifest_json", b"manifest_json", "spec_json", b"spec_json", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -722,7 +734,7 @@ class Step(_message.Message):
     epoch: _builtins.int
     number: _builtins.int
     rows: _builtins.bytes
-    """int64 [rows, 8]: sequence, start, tokens, samples, span, anchor, slot, long."""
+    """int64 [rows, 10]: the fields of ftcluster.steps.Row, with a count of tokens."""
     tokens: _builtins.bytes
     """int32, row after row."""
     blocks: _builtins.bytes
@@ -775,6 +787,7 @@ class SequenceStart(_message.Message):
     BRANCHES_FIELD_NUMBER: _builtins.int
     SAMPLING_JSON_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    LONGEST_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     history: _builtins.bytes
     """int32"""
@@ -786,6 +799,7 @@ class SequenceStart(_message.Message):
     sampling_json: _builtins.str
     """An ftcluster.sampling.Sampling."""
     grammar: _builtins.str
+    longest: _builtins.int
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -801,10 +815,11 @@ class SequenceStart(_message.Message):
         branches: _builtins.int = ...,
         sampling_json: _builtins.str = ...,
         grammar: _builtins.str = ...,
+        longest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "end_ids", b"end_ids", "grammar", b"grammar", "history", b"history", "min_new_tokens", b"min_new_tokens", "output_index", b"output_index", "prompt_length", b"prompt_length", "sampling_json", b"sampling_json", "sequence", b"sequence", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "end_ids", b"end_ids", "grammar", b"grammar", "history", b"history", "longest", b"longest", "min_new_tokens", b"min_new_tokens", "output_index", b"output_index", "prompt_length", b"prompt_length", "sampling_json", b"sampling_json", "sequence", b"sequence", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -836,6 +851,26 @@ class StepResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DraftsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
@@ -843,6 +878,7 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     BRANCH_SCORES_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
@@ -859,6 +895,10 @@ class StepResult(_message.Message):
     def errors(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """By sequence."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """By sequence: int32."""
+
     def __init__(
         self,
         *,
@@ -869,10 +909,11 @@ class StepResult(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         branch_scores: _abc.Iterable[_builtins.float] | None = ...,
         errors: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        drafts: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch_scores", b"branch_scores", "epoch", b"epoch", "errors", b"errors", "logprobs", b"logprobs", "number", b"number", "sampled", b"sampled", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch_scores", b"branch_scores", "drafts", b"drafts", "epoch", b"epoch", "errors", b"errors", "logprobs", b"logprobs", "number", b"number", "sampled", b"sampled", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

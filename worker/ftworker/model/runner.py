@@ -1,11 +1,13 @@
 """Runs rows through a loaded decoder and its KV cache."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ftcluster.spec import blocks_for
 from ftcluster.steps import Activations, Row, SampledToken
@@ -137,6 +139,21 @@ class Runner:
             sums, *results = self._transfers.download(sums, *queued)
             self.not_finite = _not_finite(rows, sums)
         return sampler.read(targets, results)
+
+    def predict(self, rows: list[Row], histories: list[History], width: int) -> list[SampledToken]:
+        """As a draft model: sample each history's next token, among the other model's ids."""
+        head, padding = self._decoder.head, width - self._spec.vocab_size
+        assert head is not None
+
+        def logits(x: Tensor) -> Tensor:
+            own = head.forward(x)
+            return pad(own, (0, padding), value=-math.inf) if padding else own
+
+        pairs = zip(rows, histories, strict=True)
+        targets = [Target(history, len(history.tokens)) for row, history in pairs if row.samples]
+        sampler = Sampler(self._ops, logits, self._transfers, self._progressed)
+        queued = sampler.queue(self._run(rows, None).x, targets)
+        return sampler.read(targets, self._transfers.download(*queued))
 
     def _run(self, rows: list[Row], activations: Activations | None) -> _Stream:
         tokens = sum(len(row.tokens) for row in rows)
