@@ -1,6 +1,7 @@
 """`ftctl bench`: what clients see under a load, and what each stage does meanwhile."""
 
 import json
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -13,19 +14,20 @@ from typer import Option
 
 from ftclient import Client, ClusterStatus, load
 from ftclient.load import WORKLOADS, Figures, Spread, Workload
-from ftclient.stage_load import StageLoad, layout, stage_loads
+from ftclient.stage_load import Drafts, StageLoad, drafts_between, layout, stage_loads
 from ftclient.terminal import plain_line
 from ftcluster.errors import UserError
 
 _COUNTERS_AGE_S = 1.0  # the oldest that GetStatus may give them
 _MAX_CLIENTS = 1024  # each is a thread
+_NAMED = WORKLOADS | {"chat": load.CHAT}
 
 
 def bench(
     context: typer.Context,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[WORKLOAD]...", help=f"Any of {', '.join(WORKLOADS)}."),
+        typer.Argument(metavar="[WORKLOAD]...", help=f"Any of {', '.join(_NAMED)}."),
     ] = None,
     clients: Annotated[
         int | None, Option(min=1, max=_MAX_CLIENTS, help="Requests at once.")
@@ -37,14 +39,20 @@ def bench(
 ) -> None:
     """Measure throughput, latency and each stage's load.
 
-    With no workload named it runs all three, or, given a size, one of that size. A size that is
-    not given is the named workload's, or else solo's.
+    With no workload named it runs solo, batch and prefill, or, given a size, one of that size. A
+    size that is not given is the named workload's, or else solo's. Only chat asks real questions,
+    so it is the one that shows what a draft model gains.
     """
     sizes = zip(Workload._fields, (clients, prompt_tokens, new_tokens, requests), strict=True)
     workloads = _choose(names or [], {name: size for name, size in sizes if size})
     client = context.with_resource(Client(**context.obj))
     if not (status := client.status()).ready:
         raise UserError(f"the cluster is not ready: {status.reason}")
+    prompts = {}
+    if "chat" in workloads:
+        prompts["chat"] = load.questions(client)
+        usual = round(statistics.mean(map(len, prompts["chat"])))
+        workloads["chat"] = workloads["chat"]._replace(prompt_tokens=usual)
     for name, workload in workloads.items():
         if (needed := workload.prompt_tokens + workload.new_tokens) > status.max_context:
             raise UserError(
@@ -60,24 +68,28 @@ def bench(
     for name, workload in workloads.items():
         pieces.clear()
         before = after
-        figures = run(workload)
+        figures = run(workload, prompts=prompts.get(name, ()))
         after = _settled_status(client)
         if layout(after) != layout(before):
             raise UserError(f"the pipeline changed during {name}: see `ftctl status`, and repeat")
         stages = stage_loads(before, after, workload, figures.seconds, min(pieces))
+        drafts = drafts_between(before, after)
         if as_json:
-            fields = {"workload": name, **workload._asdict(), **asdict(figures)}
+            fields = {"workload": name, **workload._asdict(), **asdict(figures), **asdict(drafts)}
             print(json.dumps(fields | {"stages": list(map(asdict, stages))}), flush=True)
         else:
-            print(*_report(name, workload, figures, stages), sep="\n", end="\n\n", flush=True)
+            lines = _report(name, workload, figures, drafts, stages)
+            print(*lines, sep="\n", end="\n\n", flush=True)
 
 
 def _choose(names: list[str], sizes: dict[str, int]) -> dict[str, Workload]:
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise UserError(f"there is no workload {unknown[0]!r}: name any of {', '.join(WORKLOADS)}")
+    if unknown := [name for name in names if name not in _NAMED]:
+        raise UserError(f"there is no workload {unknown[0]!r}: name any of {', '.join(_NAMED)}")
+    if "chat" in names and "prompt_tokens" in sizes:
+        raise UserError("chat asks questions of its own: run it without --prompt-tokens")
     if sizes and not names:
         return {"custom": WORKLOADS["solo"]._replace(**sizes)}
-    return {name: WORKLOADS[name]._replace(**sizes) for name in names or WORKLOADS}
+    return {name: _NAMED[name]._replace(**sizes) for name in names or WORKLOADS}
 
 
 def _send(client: Client, pieces: list[int], prompt: list[int], new_tokens: int) -> Iterator[int]:
@@ -98,7 +110,7 @@ def _settled_status(client: Client) -> ClusterStatus:
 
 
 def _report(
-    name: str, workload: Workload, figures: Figures, stages: list[StageLoad]
+    name: str, workload: Workload, figures: Figures, drafts: Drafts, stages: list[StageLoad]
 ) -> Iterator[str]:
     def waits(spread: Spread) -> str:
         return f"{spread.median * 1e3:,.1f} ms median, {spread.p99 * 1e3:,.1f} ms 99th percentile"
@@ -112,6 +124,9 @@ def _report(
     if figures.between_tokens_s:
         yield f"  between tokens  {waits(figures.between_tokens_s)}"
         yield f"  decoding        {figures.decoded_per_s:,.1f} tokens/s in each stream"
+    if drafts.draft_tokens:
+        kept = drafts.draft_tokens_accepted / drafts.draft_tokens
+        yield f"  draft tokens    {kept:.0%} accepted, of {drafts.draft_tokens:,}"
     if any(each.busy_share is None for each in stages):
         yield "  other clients used the cluster meanwhile, so the stages have no figures"
         return

@@ -7,8 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import NamedTuple
+
+from ftclient import Client
 
 # Asks for exactly so many tokens after a prompt, and yields the count in each piece that arrives.
 Send = Callable[[list[int], int], Iterable[int]]
@@ -28,6 +30,18 @@ WORKLOADS = {
     "batch": Workload(clients=16, prompt_tokens=128, new_tokens=64),
     "prefill": Workload(clients=1, prompt_tokens=1024, new_tokens=1),
 }
+# Its prompts are QUESTIONS. A draft model can guess an answer to those, and not one to random ids.
+CHAT = Workload(clients=1, prompt_tokens=0, new_tokens=128, requests=4)
+QUESTIONS = (
+    "Explain how vaccines train the immune system.",
+    "What should I think about before I adopt a dog?",
+    "How does a bank make money, and what can go wrong?",
+    "Describe how the printing press changed Europe.",
+    "Why do the seasons change? Explain it in detail.",
+    "How can I get better at speaking in public?",
+    "What happens between typing a web address and seeing the page?",
+    "Compare travelling by train with flying, for a long holiday.",
+)
 WARM_UP = Workload(clients=1, prompt_tokens=8, new_tokens=4)
 
 
@@ -56,15 +70,18 @@ class Figures:
     between_tokens_s: Spread | None
 
 
-def run(workload: Workload, send: Send, vocab_size: int) -> Figures:
-    """Every prompt is fresh, so that no prefix cache has a part in the result."""
+def run(
+    workload: Workload, send: Send, vocab_size: int, prompts: Sequence[list[int]] = ()
+) -> Figures:
+    """The `prompts` take turns. With none, each is fresh, so that no prefix cache has a part."""
+    given = cycle(prompts)
     start, abandoned = threading.Barrier(workload.clients), threading.Event()
 
     def client() -> list[Trace]:
         traces: list[Trace] = []
         start.wait()
         while len(traces) < workload.requests and not abandoned.is_set():
-            prompt = random_prompt(workload.prompt_tokens, vocab_size)
+            prompt = next(given, None) or random_prompt(workload.prompt_tokens, vocab_size)
             traces.append(trace(send, prompt, workload.new_tokens))
         return traces
 
@@ -81,6 +98,11 @@ def run(workload: Workload, send: Send, vocab_size: int) -> Figures:
 def random_prompt(tokens: int, vocab_size: int) -> list[int]:
     """Vocabularies keep their special tokens at one end or the other."""
     return random.choices(range(vocab_size // 10, vocab_size - vocab_size // 10), k=tokens)
+
+
+def questions(client: Client) -> list[list[int]]:
+    """The prompts of CHAT, in the model's chat template."""
+    return [client.tokenize([{"role": "user", "content": question}]) for question in QUESTIONS]
 
 
 def trace(send: Send, prompt: list[int], new_tokens: int) -> Trace:

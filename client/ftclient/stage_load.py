@@ -22,6 +22,20 @@ class StageLoad:
     bandwidth_share: float | None = None  # that rate, against the one measured when it joined
 
 
+@dataclass
+class Drafts:
+    draft_tokens: int  # that were checked, of all clients
+    draft_tokens_accepted: int
+
+
+def drafts_between(before: ClusterStatus, after: ClusterStatus) -> Drafts:
+    pairs = list(zip(_placed(before), _placed(after), strict=True))
+    return Drafts(
+        sum(now.draft_tokens - then.draft_tokens for then, now in pairs),
+        sum(now.draft_tokens_accepted - then.draft_tokens_accepted for then, now in pairs),
+    )
+
+
 def layout(status: ClusterStatus) -> object:
     """Counters compare only between two statuses of the same layout."""
     replicas = [(replica.epoch, replica.ready) for replica in status.replicas]
