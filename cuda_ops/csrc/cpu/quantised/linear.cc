@@ -1,9 +1,9 @@
 // out = activation(x Wᵀ + bias) [* up] + residual_scale * residual, for the W of layout.h.
 //
-// A task walks down a panel span by span. For a few tokens, memory sets the pace, and the codes go
-// from there through registers straight into the products. For more, a span is unpacked once into
-// the core's first cache, for all the tiles to read. Both ways do the same arithmetic in the same
-// order, so they give the same bits.
+// A task walks down a panel span by span. For one tile of tokens, memory sets the pace, and the
+// codes go from there through registers straight into the products. For more, a span is unpacked
+// once into the core's first cache, for all the tiles to read. Both ways do the same arithmetic in
+// the same order, so they give the same bits.
 
 #include "epilogue.h"
 #include "quantised/header.h"
@@ -13,7 +13,7 @@
 namespace ftops::quantised {
 namespace {
 
-constexpr int kMostDirectRows = 2;
+constexpr int kShortTile = 2;      // rows whose sums and totals all fit in registers
 constexpr int kAheadBytes = 4096;  // how far ahead of their use a few tokens fetch the weights
 
 // Both readers go down a span. Step gives f the plain values of inputs i onwards, for one step of a
@@ -74,11 +74,11 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
   constexpr int kUnrolled = kDepth > 1 ? kShape.run : kUnit;
   // Or GCC tries to keep a tall tile's totals in the registers that its sums need.
   const auto forget_memory = [] {
-    if constexpr (kRows > kMostDirectRows) asm volatile("" ::: "memory");
+    if constexpr (kRows > kShortTile) asm volatile("" ::: "memory");
   };
   Tile<Plain, kRows> tile;
   const auto sum_run = [&](int64_t run) {
-    if constexpr (kRows > kMostDirectRows) {  // each run fetches a share of the next tile's inputs
+    if constexpr (kRows > kShortTile) {  // each run fetches a share of the next tile's inputs
       constexpr int kLines = CeilDiv(kRows * sizeof(*x) * kShape.run, 64 * kSpan);
       const auto* next = reinterpret_cast<const char*>(x + kRows) + run * kLines * 64;
       Unroll<kLines>([&](int line) { PrefetchNear(next + 64 * line); });
@@ -118,7 +118,7 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
     } else {
       typename R::Weighted weighted[kRows][kTileVecs];
       tile.Each([&](auto, int r, int c) { weighted[r][c / kLanes] = typename R::Weighted{}; });
-      if constexpr (kRows > kMostDirectRows) asm volatile("" : : "r"(weighted) : "memory");
+      if constexpr (kRows > kShortTile) asm volatile("" : : "r"(weighted) : "memory");
       const int64_t end = std::min(run + block_runs, runs);
       do {
         sum_run(run);
@@ -165,21 +165,23 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
     const Division division = length == kSpan ? whole : divide(length);
     const Token<Plain>* x = inputs.At(gemm, k, first);
     header.template Read<kShape>(layout, span);
-    if (rows <= kMostDirectRows) {
+    if (rows <= kTileRows) {
       const PackedReader<Codes> weights{codes, span + layout.codes};
       weights.FetchAhead(span, layout.codes);
-      WithConstant<kMostDirectRows>(rows, [&](auto height) {
+      WithConstant<kTileRows>(rows, [&](auto height) {
         Multiply<kShape, height>(weights, header, x, division, totals);
       });
       continue;
     }
     UnpackUnits(codes, span + layout.codes, length / kUnit, unpacked);
-    const char* next = span + (rows <= kTileRows ? 2 : 1) * layout.span_bytes;
+    const char* next = span + layout.span_bytes;
     ForEachTile(rows, [&](auto height, int r) {
       for (int line = 0; line < share; ++line, next += 64) PrefetchNear(next);
       if (k + length == layout.depth) outputs.Expect(first + r, height);
-      Multiply<kShape, height>(UnpackedReader<Plain>{unpacked}, header, x + r, division,
-                               totals + r);
+      if constexpr (2 * height >= kTileRows) {  // of two or more tiles, none is lower
+        Multiply<kShape, height>(UnpackedReader<Plain>{unpacked}, header, x + r, division,
+                                 totals + r);
+      }
     });
   }
 }
