@@ -22,19 +22,31 @@ install: .venv/installed
 	.venv-triton/bin/pip install --quiet --requirement $<
 	touch $@
 
-# A machine with a GPU and no CUDA toolkit gets NVIDIA's compiler from PyPI.
+# A machine with a GPU and no CUDA toolkit gets NVIDIA's compiler from PyPI, which has only CUDA 13's.
 PYPI_NVCC := build/nvcc/nvidia/cu13/bin/nvcc
 ifeq ($(CUDACXX)$(shell command -v nvcc),)
-ifneq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| grep -Eo -m1 '^[0-9]+')
+ifneq ($(DRIVER),)
+ifeq ($(shell test $(DRIVER) -ge 580 && echo yes),yes)
 export CUDACXX := $(CURDIR)/$(PYPI_NVCC)
 .venv/installed: $(PYPI_NVCC)
+else
+$(warning NVIDIA's driver $(DRIVER) is too old for CUDA 13, so this install serves on CPUs only. \
+	Update it to 580 or later, or put CUDA 12's nvcc on the PATH. See docs/gpu.md)
 endif
 endif
+endif
+
+# Every driver for CUDA 13 runs the code of both. 13.0's headers clash with glibc 2.42 and later.
+GLIBC_MINOR = $(word 3,$(subst ., ,$(shell getconf GNU_LIBC_VERSION)))
+NVCC_VERSION ?= $(if $(shell test $(GLIBC_MINOR) -ge 42 && echo yes),13.2,13.0)
 
 # nvcc looks for its libraries in lib64, and the wheels put them in lib.
 $(PYPI_NVCC):
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --target build/nvcc 'cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]==13.0.*'
+	$(BIN)/pip install --quiet --target build/nvcc \
+		'cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]==$(NVCC_VERSION).*'
 	ln -sfn lib $(@D)/../lib64
 
 run: install

@@ -1,52 +1,58 @@
-"""The kernels as nvcc compiles them."""
+"""The kernels as the install compiled them. nvcc is slow, so nothing is compiled again here."""
 
 import os
 import re
-import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
+from typing import NamedTuple
 
 import pytest
 
-from tests.cuda.build import KERNELS, ROOT
+from ftcluster.errors import UserError
+from ftops import library
+from tests.cuda.build import KERNELS
 
 pytestmark = pytest.mark.slow
 
-ARCHITECTURES = {"80", "86", "89", "90"}
+
+class Usage(NamedTuple):
+    kernel: str
+    architecture: str
+    registers: int
+    stack_bytes: int
 
 
 @pytest.fixture(scope="module")
-def nvcc():
-    if found := os.environ.get("CUDACXX") or shutil.which("nvcc"):
-        return found
-    from_pypi = "build/nvcc/nvidia/cu13/bin/nvcc"
-    subprocess.run(["make", from_pypi], cwd=ROOT, check=True)
-    return ROOT / from_pypi
+def usages():
+    try:
+        path = library.find("cuda")
+    except UserError as error:
+        pytest.skip(str(error))
+    files = distribution("nvidia-cuda-cuobjdump").files
+    (cuobjdump,) = (file.locate() for file in files if file.name == "cuobjdump")
+    dump = subprocess.check_output([cuobjdump, "--dump-resource-usage", path], text=True)
+    return [
+        Usage(kernel, architecture, int(registers), int(stack_bytes))
+        for architecture, code in re.findall(r"arch = (sm_\d+)(.*?)(?=Fatbin|\Z)", dump, re.DOTALL)
+        for kernel, registers, stack_bytes in re.findall(r"(\w+):\s+REG:(\d+) STACK:(\d+)", code)
+    ]
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
-def test_no_kernel_spills_registers_on_any_architecture(nvcc, source, tmp_path):
-    def compile_for(name):
-        options = ["-std=c++17", "-O3", "-Werror=all-warnings", "-Xptxas=-v", f"-arch=sm_{name}"]
-        command = [nvcc, *options, "-cubin", source, "-o", tmp_path / name]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return result.stderr
+@pytest.mark.skipif("CUDAARCHS" in os.environ, reason="the build is for chosen cards")
+def test_every_kernel_is_built_for_every_architecture(usages):
+    sources = "".join(path.read_text() for path in KERNELS.glob("*.cu*"))
+    for name in set(re.findall(r"\b([A-Z]\w+Kernel)\(", sources)):
+        built = {each.architecture for each in usages if f"{len(name)}{name}" in each.kernel}
+        assert built == {"sm_80", "sm_90", "sm_100", "sm_120"}, name
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        output = "".join(pool.map(compile_for, ARCHITECTURES))
-    reports = re.findall(
-        r"entry function '(\w+)' for 'sm_(\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill"
-        r".*?Used (\d+) registers",
-        output,
-        re.DOTALL,
-    )
-    assert {architecture for _, architecture, *_ in reports} == ARCHITECTURES
-    for kernel, architecture, stack, spilled, registers in reports:
-        assert spilled == "0", f"{kernel} on sm_{architecture}"
-        # An array that left the registers is as slow as a spill. sincosf has one, for huge angles.
-        assert stack == "0" or "Angles" in kernel, f"{kernel} on sm_{architecture}"
-        # A launch fails if its block needs more than a multiprocessor's 65,536 registers.
-        threads = 256 if re.search("Attention|Delta|FewRows|Merge|Expand", kernel) else 1024
-        assert int(registers) * threads <= 65536, f"{kernel} on sm_{architecture}"
+
+def test_no_kernel_spills_registers(usages):
+    """Spills go to the stack, as do arrays that left the registers. sincosf has one of those."""
+    assert usages
+    assert [each for each in usages if each.stack_bytes > 32 * ("Angles" in each.kernel)] == []
+
+
+def test_every_block_fits_the_registers_of_a_multiprocessor(usages):
+    for each in usages:
+        is_small = re.search("Attention|Delta|FewRows|Tiled|Stack|Merge|Expand", each.kernel)
+        assert each.registers * (256 if is_small else 1024) <= 65536, each

@@ -54,10 +54,8 @@ def environment(tmp_path, monkeypatch):
     for name, target in links.items():
         (packages / name).symlink_to(target)
 
-    # As on a host with no working CUDA compiler. That also keeps the build short.
-    (tmp_path / "venv/bin/nvcc").symlink_to("/bin/false")
     monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)
-    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setenv("CUDACXX", "none")  # the checkout's own install has compiled those kernels
     monkeypatch.chdir(tmp_path)
     return tmp_path / "venv/bin"
 
