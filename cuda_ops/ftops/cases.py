@@ -110,6 +110,9 @@ for dtype in _DTYPES:
         _add(scenarios.linear, dtype, True, tokens=19, **shape, activation="silu", gated=True)
         _add(scenarios.linear, dtype, True, tokens=3, **shape, bias=True, residual_scale=1.5)
         _add(scenarios.linear, dtype, tokens=21, **shape, residual_scale=1.0, float_input=True)
+    shape = {"tokens": 131, "outputs": 70, "int8": True}
+    _add(scenarios.linear, dtype, dtype != _F32, **shape, inputs=272, bias=True, residual_scale=0.5)
+    _add(scenarios.linear, dtype, **shape, inputs=528, activation="sigmoid", gated=True)
 
     for activation in get_args(Activation):
         shape = {"outputs": 72, "inputs": 40, "bias": True, "activation": activation}
@@ -121,6 +124,7 @@ for dtype in _DTYPES:
         _add(scenarios.linear, dtype, **shape, activation="clamped_silu", times=True)
 
     _add(scenarios.experts, dtype, True, tokens=3)
+    _add(scenarios.experts, dtype, dtype == _BF16, tokens=12, count=3)
     _add(scenarios.experts, dtype, tokens=0)
     _add(scenarios.experts, dtype, tokens=1, count=40, active=7, renormalise=False)
     _add(scenarios.experts, dtype, tokens=9, activation="clamped_silu", bias=True)
@@ -161,6 +165,12 @@ for dtype in _DTYPES:
     _add(scenarios.attend, dtype, True, rows=mixed, heads=4, kv_heads=2, head_size=64)
     _add(scenarios.attend, dtype, True, rows=[(20, 1), (40, 1)], head_size=128, window=9)
     _add(scenarios.attend, dtype, True, rows=[(300, 1), (5, 13)])  # more than one tile of keys
+    prompts = [(520, 1), (0, 129), (17, 128), (3, 2)]  # long enough for a library's own attention
+    _add(scenarios.attend, dtype, dtype != _F32, rows=prompts, heads=2, head_size=16)
+    _add(scenarios.attend, dtype, rows=[(30, 130), (0, 0), (0, 128)], heads=4, kv_heads=2)
+    for limit in ({"window": 140}, {"span": 9}, {"sinks": True}, {"alibi": True}, {"growth": 0.3}):
+        _add(scenarios.attend, dtype, rows=[(0, 128), (20, 128)], heads=1, head_size=8, **limit)
+    _add(scenarios.attend, dtype, rows=[(0, 128)], heads=1, head_size=16, latent=8)
     for head_size in (8, 16, 20, 32, 80, 96, 128, 256):
         _add(scenarios.attend, dtype, rows=mixed, head_size=head_size)
     for heads, kv_heads in ((3, 3), (15, 5), (7, 1), (32, 2)):

@@ -3,9 +3,12 @@
 No op waits for the GPU or reads a tensor's values on the host, so a graph can capture them all.
 """
 
-from collections.abc import Iterator
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,10 +19,15 @@ from ftcluster.linux import usable_cores
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.cpu import CpuOps
+from ftops.cuda_attention import PagedAttention
 from ftops.cuda_device import Gpu, is_out_of_memory, require_gpu, unusable
-from ftops.cuda_experts import NO_TILES, Tiles, on_host, stack_pieces, tile_size
+from ftops.cuda_experts import on_host, stack_pieces
 from ftops.cuda_matrix import DensePiece, Epilogue, store_dense
+from ftops.cuda_mixture import Experts
+from ftops.cuda_products import Product, size_of
+from ftops.cuda_prompts import Prompts
 from ftops.cuda_quantised import QuantisedPiece, store_quantised
+from ftops.cuda_timing import ChoiceFile, GpuStopwatch
 from ftops.matrix import Dense, Matrix, Piece, Rows
 from ftops.ops import (
     NO_NORMS,
@@ -34,23 +42,21 @@ from ftops.ops import (
     Scoring,
 )
 
-# The most tokens for which the few-row kernel is used. Each of its blocks reads all of x, which
-# beyond this rivals the reading of the weights. Narrower weights would first be expanded.
-_FEW_ROWS = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 16, torch.int8: 64}
-_FEW_QUANTISED_ROWS = 64
+log = logging.getLogger(__name__)
 
-_ATTENTION_TILE = 64  # queries in a block, and keys in its smallest share
-_ATTENTION_BLOCKS = 8  # for each multiprocessor: a few waves, so that uneven rows even out
-_MOST_SPLITS = 32
+_TUNING_S = 4.0  # for each plan. What is left over is timed for the next one.
 
 
 class CudaOps(Ops):
-    def __init__(self, index: int) -> None:
+    """With a `cache_dir` to keep the choices in, `warm_up` times the kernels."""
+
+    def __init__(self, index: int, cache_dir: Path | None = None) -> None:
         require_gpu(index)
         self._kernels = library.load("cuda")
         card = torch.cuda.get_device_properties(index)
         self.name = f"sm_{card.major}{card.minor}"
-        self._multiprocessors: int = card.multi_processor_count
+        self._card = f"{card.name}, {card.multi_processor_count} multiprocessors"
+        self._cache_dir = cache_dir
         # Otherwise cuBLAS may add up partial sums in 16 bits, or round float32 inputs to TF32.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -62,6 +68,32 @@ class CudaOps(Ops):
             self.gpu.download(self.log_sum_exp(torch.zeros(1, 1, device=self.device)))
         except RuntimeError as error:
             raise unusable(index, error) from error
+
+    def warm_up(self, step: Callable[[], object]) -> None:
+        if self._cache_dir is None:
+            step()
+            return
+        file, choices = ChoiceFile(self._cache_dir, self._identity), self.tuner.choices
+        choices |= file.read()
+        with self.tuner.timing(GpuStopwatch(self.device), _TUNING_S) as timing:
+            step()
+        tried, seconds = len(timing.tried), _TUNING_S - timing.seconds_left
+        del timing  # and with it the stopwatch's buffer
+        if tried:
+            log.info("timed the kernels for %d shapes in %.1f s: see %s", tried, seconds, file.path)
+            file.write(file.read() | choices)
+            # torch then holds what the step needs and no more, which decides the KV capacity.
+            self.gpu.release_memory()
+            step()
+
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        return {
+            "card": self._card,
+            "kernels": hashlib.sha256(library.find("cuda").read_bytes()).hexdigest(),
+            "torch": torch.__version__,
+            "wrong": " ".join(sorted(self.tuner.wrong)),
+        }
 
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -137,9 +169,13 @@ class CudaOps(Ops):
     ) -> Tensor:
         def multiply(piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
             if isinstance(piece, QuantisedPiece):
-                return self._multiply_quantised(x.to(matrix.dtype), piece, dtype, epilogue)
+                return self._multiply(piece.prepare(x.to(matrix.dtype)), piece, dtype, epilogue)
             assert isinstance(piece, DensePiece)
-            return self._multiply_dense(x, piece, matrix.dtype, dtype, epilogue)
+            scaled = x
+            if piece.channels:
+                epilogue = epilogue._replace(offsets=(x * piece.channels.mean).sum(1))
+                scaled = x * piece.channels.spread
+            return self._multiply(piece.prepare(scaled, matrix.dtype), piece, dtype, epilogue)
 
         first, *others = matrix.pieces
         if others and not matrix.gated:
@@ -153,55 +189,10 @@ class CudaOps(Ops):
             first, dtype, epilogue._replace(residual=residual, residual_scale=residual_scale)
         )
 
-    def _multiply_dense(
-        self,
-        x: Tensor,
-        piece: DensePiece,
-        model: torch.dtype,
-        dtype: torch.dtype,
-        epilogue: Epilogue,
-    ) -> Tensor:
-        weights, scales = piece.data, piece.scales
-        if piece.channels:
-            epilogue = epilogue._replace(offsets=(x * piece.channels.mean).sum(1))
-            x = x * piece.channels.spread
-        x = piece.prepare(x, model)
-        # The kernels give their results in the type of x, or in float32.
+    def _multiply(self, x: Tensor, piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
         given = dtype if dtype == x.dtype else torch.float32
-
-        if len(x) <= _FEW_ROWS[weights.dtype]:
-            out = self._new(given, len(x), piece.outputs)
-            self._kernels.linear(out, x, weights, scales, epilogue, NO_TILES)
-            return out.to(dtype)
-        if scales is not None:
-            weights = self._new(x.dtype, *weights.shape)
-            self._kernels.dequantize(weights, piece.data, scales)
-        return self._multiply_many(x, weights, piece.outputs, given, epilogue).to(dtype)
-
-    def _multiply_quantised(
-        self, x: Tensor, piece: QuantisedPiece, dtype: torch.dtype, epilogue: Epilogue
-    ) -> Tensor:
-        x = piece.prepare(x)
-        if len(x) <= _FEW_QUANTISED_ROWS and x.dtype != torch.float32:
-            out = self._new(dtype, len(x), piece.outputs)
-            self._kernels.quantised_linear(out, x, piece.planes, epilogue, NO_TILES)
-            return out
-        return self._multiply_many(x, self._expand(piece, x.dtype), piece.outputs, dtype, epilogue)
-
-    def _expand(self, piece: QuantisedPiece, dtype: torch.dtype) -> Tensor:
-        weights = self._new(dtype, len(piece.data), piece.columns)
-        self._kernels.expand(weights, None, piece.planes)
-        return weights
-
-    def _multiply_many(
-        self, x: Tensor, weights: Tensor, outputs: int, dtype: torch.dtype, epilogue: Epilogue
-    ) -> Tensor:
-        """With cuBLAS."""
-        sums = x @ weights.T if dtype == x.dtype else torch.mm(x, weights.T, out_dtype=dtype)
-        out = sums if len(weights) == outputs else self._new(dtype, len(x), outputs)
-        if out is not sums or not epilogue.is_idle:
-            self._kernels.finish_linear(out, sums, epilogue)
-        return out
+        product = Product(self._kernels, piece, x, given, epilogue)
+        return product.run(self.tuner.choose(product, size_of(len(x)))).to(dtype)
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         weights = stack.pieces[0].data.unflatten(0, (stack.count, -1))
@@ -217,51 +208,11 @@ class CudaOps(Ops):
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
     ) -> Tensor:
-        tokens, count = logits.shape
-        out = self._new(torch.float32, tokens, mixture.down.outputs)
-        if not tokens:
-            return out
-        chosen = self._new(torch.int32, tokens * mixture.routing.active)
-        weights = self._new(torch.float32, tokens, mixture.routing.active)
-        self._kernels.route(chosen, weights, logits, *mixture.routing)
-        pairs, size = self._new(torch.int32, len(chosen)), tile_size(len(chosen), count)
-        tiles = self._new(torch.int32, min(len(pairs), len(pairs) // size + count), 3)
-        self._kernels.sort_pairs(pairs, tiles, chosen, count, size)
-
-        def multiply(x: Tensor, piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
-            own = Tiles(tiles, pairs, size, rows=len(piece.data) // count)
-            return self._multiply_stack(x, piece, chosen, own, dtype, epilogue)
-
-        (gate, *ups), (down,), working = mixture.up.pieces, mixture.down.pieces, mixture.up.dtype
-        x = x.to(working)
-        up = multiply(x, ups[0], torch.float32, Epilogue.of(ups[0])) if ups else None
-        hidden = multiply(x, gate, working, Epilogue.of(gate, mixture.activation, up))
-        results = multiply(hidden, down, working, Epilogue.of(down))
-        self._kernels.combine(out, results, weights, residual, residual_scale)
-        return out
-
-    def _multiply_stack(
-        self,
-        x: Tensor,
-        piece: Piece,
-        chosen: Tensor,
-        tiles: Tiles,
-        dtype: torch.dtype,
-        epilogue: Epilogue,
-    ) -> Tensor:
-        """A row for each pair. x has one for each token, or for each pair too."""
-        out = self._new(dtype, len(chosen), piece.outputs)
-        if isinstance(piece, DensePiece):
-            x = piece.prepare(x, x.dtype)
-            self._kernels.linear(out, x, piece.data, piece.scales, epilogue, tiles)
-            return out
-        assert isinstance(piece, QuantisedPiece)
-        x = piece.prepare(x, chosen)
-        if x.dtype == torch.float32:
-            self._kernels.linear(out, x, self._expand(piece, x.dtype), None, epilogue, tiles)
-        else:
-            self._kernels.quantised_linear(out, x, piece.planes, epilogue, tiles)
-        return out
+        if not len(x):
+            return self._new(torch.float32, 0, mixture.down.outputs)
+        operands = mixture, x.to(mixture.up.dtype), logits, residual, residual_scale
+        experts = Experts(self._kernels, self.tuner.wrong, *operands)
+        return experts.run(self.tuner.choose(experts, size_of(len(x))))
 
     def angles(
         self, positions: Tensor, tables: Tensor, frequencies: Tensor, scale: float
@@ -288,23 +239,9 @@ class CudaOps(Ops):
     def attend(
         self, query: Tensor, cache: Tensor, paging: Paging, scoring: Scoring, value_size: int = 0
     ) -> Tensor:
-        tokens, heads, head_size = query.shape
-        value_size = value_size or head_size
-        rows, table_width = paging.block_tables.shape
-        blocks = max(1, rows * cache.shape[2] + tokens * heads // _ATTENTION_TILE)
-        splits = min(
-            _ATTENTION_BLOCKS * self._multiprocessors // blocks,
-            table_width * BLOCK_TOKENS // _ATTENTION_TILE,
-            _MOST_SPLITS,
-        )
-        partials = log_sums = None
-        if splits > 1:
-            partials = self._new(torch.float32, tokens * heads, splits, value_size)
-            log_sums = self._new(torch.float32, tokens * heads, splits)
-        out = self._new(query.dtype, tokens, heads * value_size)
-        where = (paging.row_starts, paging.block_tables, paging.positions, paging.visible)
-        self._kernels.attend(out, partials, log_sums, query, cache, *where, *scoring)
-        return out
+        value_size = value_size or query.shape[2]
+        step = PagedAttention(self._kernels, query, cache, paging, scoring, value_size)
+        return Prompts(self.tuner, step).attend()
 
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, states: Tensor, paging: Paging, rule: DeltaRule

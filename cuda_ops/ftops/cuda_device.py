@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from numpy.typing import NDArray
@@ -63,6 +64,7 @@ class Gpu:
         torch.cuda.set_device(index)
         # torch deals streams out of one pool for each priority, so this is never a Recorder's.
         self._uploads = torch.cuda.Stream(index, priority=-1)
+        self.recorders: WeakSet[Recorder] = WeakSet()
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.index)[0]
@@ -101,13 +103,18 @@ class Gpu:
 class Recorder:
     """Captures CUDA graphs that share one pool of memory, and so must not run at the same time.
 
-    They must also be dropped together: with any one, torch frees the cuBLAS workspace of them all.
+    With any graph, torch frees the cuBLAS workspace of the stream on which it was captured. So a
+    recorder's graphs must be dropped together, and must keep it alive, to keep its stream theirs.
     """
 
     def __init__(self, gpu: Gpu) -> None:
         self._index = gpu.index
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(gpu.index)
+        # torch deals out the same few streams in turn, and a draft model's graphs outlive plans.
+        taken = [other._stream for other in gpu.recorders]
+        streams = (torch.cuda.Stream(gpu.index) for _ in range(len(taken) + 1))
+        self._stream: torch.cuda.Stream = next(each for each in streams if each not in taken)
+        gpu.recorders.add(self)
 
     def record(self, run: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Call `run` once for real, and capture what a second call launches."""

@@ -18,16 +18,10 @@ class Tiles(NamedTuple):
 
     tiles: Tensor | None
     pairs: Tensor | None
-    size: int
     rows: int
 
 
-NO_TILES = Tiles(None, None, 0, 0)
-
-
-def tile_size(pairs: int, experts: int) -> int:
-    """With few pairs for each expert, a wider tile would multiply mostly padding."""
-    return 8 if pairs <= 6 * experts else 32
+NO_TILES = Tiles(None, None, 0)
 
 
 def on_host(piece: Piece) -> Piece:

@@ -70,6 +70,10 @@ class DensePiece(Piece):
         return padded(x.to(dtype), self.data.shape[1])
 
 
+def empty(beside: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=beside.device)
+
+
 def padded(x: Tensor, width: int) -> Tensor:
     return x if x.shape[1] == width else functional.pad(x, (0, width - x.shape[1]))
 

@@ -8,6 +8,7 @@ T is the number of tokens in a step, R its rows, and S the positions that it sam
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,9 @@ from ftcluster.errors import UserError
 from ftcluster.formats import Quantised
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops.matrix import Matrix, Piece, Rows, joined
+from ftops.tuning import Tuner
+
+CHUNK_TOKENS = 128  # the fewest in a Chunk
 
 
 class Norm(NamedTuple):
@@ -46,6 +50,19 @@ class Rotation(NamedTuple):
     stride: int  # see ftcluster.spec.Rotary
 
 
+class Chunk(NamedTuple):
+    """A row of many tokens under a causal mask, as the host knows it."""
+
+    row: int
+    first: int  # its first token's number in the step
+    start: int  # that token's position
+    end: int
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
+
 class Paging(NamedTuple):
     """Where a step's tokens stand in their sequences and in the KV cache."""
 
@@ -55,6 +72,21 @@ class Paging(NamedTuple):
     visible: Tensor  # [T]: a token sees the keys before this position, usually its own + 1
     slots: Tensor  # [T]: block * BLOCK_TOKENS + offset, where the token's K and V go
     states: Tensor  # [R]: the slot of each row's recurrent state
+    chunks: Sequence[Chunk] = ()  # rows that a back end may treat apart. Any may be left out.
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:-1]
+
+
+def chunks_of(rows: Iterable[tuple[int, int, int]]) -> list[Chunk]:
+    """A row is its start, its end, and the span of first positions that all see each other."""
+    chunks, first = [], 0
+    for row, (start, end, span) in enumerate(rows):
+        if end - start >= CHUNK_TOKENS and span <= start + 1:
+            chunks.append(Chunk(row, first, start, end))
+        first += end - start
+    return chunks
 
 
 class Scoring(NamedTuple):
@@ -124,6 +156,15 @@ class Draws(NamedTuple):
 class Ops(ABC):
     name: str  # the kernels in use, such as "avx512"
     device: torch.device
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        """Chooses wherever this back end has several kernels for an op."""
+        return Tuner()
+
+    def warm_up(self, step: Callable[[], object]) -> None:
+        """Run a plan's largest step. A back end may time its kernels on the shapes in it."""
+        step()
 
     @abstractmethod
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:

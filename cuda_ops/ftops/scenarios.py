@@ -21,6 +21,7 @@ from ftops.ops import (
     Rotation,
     Routing,
     Scoring,
+    chunks_of,
 )
 from ftops.reference import ReferenceOps
 from ftops.samples import FORMATS, random_quantised
@@ -98,6 +99,7 @@ class Sequences:
             visible=self.given.indices((positions + 1).clamp(min=span)),
             slots=self.given.indices(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS),
             states=self.given.indices(range(len(rows), 0, -1)),
+            chunks=chunks_of((at, at + count, span) for at, count in rows),
         )
 
 

@@ -22,27 +22,29 @@ _SANITIZE += ["-fno-sanitize-recover=all", "--param=asan-stack=0", "-g1"]
 class Builder:
     def __init__(self, folder):
         self._folder = folder
+        self._objects = {}  # by whether they are sanitized
         self._plain = self._sources("plain")
         self._support = _compile(self._plain.glob("*.cc"), ["-O2"])
-        self._sanitized = None
 
     def plain(self):
-        return self._link(self._plain, _compile(self._plain.glob("*.cu"), ["-O1"]))
+        self._objects[False] = _compile(self._plain.glob("*.cu"), ["-O1"]) + self._support
+        return self._link(self._plain, self._objects[False])
 
     def sanitized(self):
         sources = self._sources("sanitized")
-        self._sanitized = _compile(sources.glob("*.cu"), ["-O1", *_SANITIZE])
-        return self._link(sources, self._sanitized, _SANITIZE)
+        self._objects[True] = _compile(sources.glob("*.cu"), ["-O1", *_SANITIZE]) + self._support
+        return self._link(sources, self._objects[True], _SANITIZE)
 
-    def planted(self, name, unit, file, old, new):
-        """The sanitized library, with `unit` compiled after one replacement in `file`."""
+    def planted(self, name, unit, file, old, new, sanitized=True):
+        """One of those libraries, with `unit` compiled after one replacement in `file`."""
         sources = self._sources(name)
         text = (sources / file).read_text()
         assert text.count(old) == 1, f"{file} no longer has exactly one {old!r}"
         (sources / file).write_text(text.replace(old, new))
-        (changed,) = _compile([sources / unit], ["-O0", *_SANITIZE])
-        objects = [changed if path.name == changed.name else path for path in self._sanitized]
-        return self._link(sources, objects, _SANITIZE)
+        flags = ["-O0", *_SANITIZE] if sanitized else ["-O2"]
+        (changed,) = _compile([sources / unit], flags)
+        objects = [changed if o.name == changed.name else o for o in self._objects[sanitized]]
+        return self._link(sources, objects, flags)
 
     def _sources(self, name):
         sources = shutil.copytree(KERNELS, self._folder / name)
@@ -50,7 +52,7 @@ class Builder:
 
     def _link(self, folder, objects, flags=()):
         library = folder / "libftops_cuda.so"
-        command = ["g++", "-shared", *flags, *objects, *self._support, libinfo.find_libtvm_ffi()]
+        command = ["g++", "-shared", *flags, *objects, libinfo.find_libtvm_ffi()]
         subprocess.run([*command, "-o", library], check=True)
         return library
 

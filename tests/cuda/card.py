@@ -5,8 +5,10 @@ the host's, its kernels are the emulator's, and its graphs replay without runnin
 """
 
 import threading
+from collections import deque
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 from types import SimpleNamespace
 
 import torch
@@ -17,21 +19,26 @@ import ftops.cuda
 import ftops.cuda_device
 import ftops.cuda_experts
 import ftops.cuda_matrix
+import ftops.cuda_products
 import ftops.cuda_quantised
+import ftops.cuda_timing
 import ftworker.device
 
 
 class Card:
     def __init__(self, library=None, device="cpu"):
         self._device = torch.device(device)
-        self._module = library and tvm_ffi.load_module(library)
+        self.library, self._module = library, library and tvm_ffi.load_module(library)
         self.properties = SimpleNamespace(
             name="Emulated", uuid="GPU-0", major=9, minor=0, multi_processor_count=132
         )
         self.free_bytes = 1 << 40  # as the driver reports it
         self.largest_allocation = 1 << 40  # as it turns out
         self._threads = threading.local()
-        self.synchronisations = self.replays = 0
+        self.synchronisations = self.replays = self.timings = 0
+        self.launches = deque(maxlen=100)  # the latest kernels to run, with their arguments
+        self.milliseconds = lambda kernel, arguments: 1.0  # what a launch adds to the clock
+        self.clock = 0.0
 
     @property
     def capture(self):
@@ -43,7 +50,9 @@ class Card:
         self._threads.capture = graph
 
     def install(self, monkeypatch):
-        stream = SimpleNamespace(wait_stream=lambda other: None, synchronize=self._synchronize)
+        calls = {"wait_stream": lambda other: None, "synchronize": self._synchronize}
+        stream, *others = (SimpleNamespace(number=number, **calls) for number in range(33))
+        pool = cycle(others)
         cuda = SimpleNamespace(
             is_available=lambda: True,
             device_count=lambda: 1,
@@ -51,9 +60,10 @@ class Card:
             set_device=lambda index: None,
             mem_get_info=lambda index: (self.free_bytes, 1 << 40),
             empty_cache=lambda: None,
-            Stream=lambda index, priority=0: stream,
+            Stream=lambda index, priority=0: next(pool),
             current_stream=lambda index: stream,
             stream=nullcontext,
+            Event=partial(_Event, self),
             graph_pool_handle=object,
             CUDAGraph=partial(_Graph, self),
             is_current_stream_capturing=lambda: self.capture is not None,
@@ -64,21 +74,25 @@ class Card:
             device=lambda kind, index: self._device,
             empty=self._empty,
             zeros=lambda *shape, **options: self._allocated(torch.zeros(*shape, **options)),
-            mm=lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype),
+            mm=lambda a, b, out, out_dtype=None: out.copy_(a.to(out.dtype) @ b.to(out.dtype)),
         )
         for module in (
             ftops.cuda,
             ftops.cuda_device,
             ftops.cuda_experts,
             ftops.cuda_matrix,
+            ftops.cuda_products,
             ftops.cuda_quantised,
+            ftops.cuda_timing,
             ftworker.device,
         ):
             monkeypatch.setattr(module, "torch", replaced)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+        monkeypatch.setattr(ftops.cuda_timing, "_SWEEP_BYTES", 4096)
         if self._module:
             kernels = _Kernels(self, self._module)
-            monkeypatch.setattr(ftops.cuda, "library", SimpleNamespace(load=lambda name: kernels))
+            found = SimpleNamespace(load=lambda name: kernels, find=lambda name: self.library)
+            monkeypatch.setattr(ftops.cuda, "library", found)
         return self
 
     def _empty(self, shape, *, dtype, device=None, pin_memory=False):
@@ -101,6 +115,21 @@ class _Torch(SimpleNamespace):
         return getattr(torch, name)
 
 
+class _Event:
+    def __init__(self, card, enable_timing):
+        self._card = card
+
+    def record(self):
+        self._at = self._card.clock
+
+    def synchronize(self):
+        assert self._card.capture is None, "a capture cannot wait for the GPU"
+        self._card.timings += 1
+
+    def elapsed_time(self, end):
+        return end._at - self._at
+
+
 class _Kernels:
     def __init__(self, card, module):
         self._card, self._module = card, module
@@ -109,6 +138,8 @@ class _Kernels:
     def __getattr__(self, name):
         def run(*arguments):
             with self._one_grid_at_a_time:
+                self._card.clock += self._card.milliseconds(name, arguments)
+                self._card.launches.append((name, arguments))
                 self._module[name](*arguments)
 
         def launch(*arguments):

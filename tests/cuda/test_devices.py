@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention import bias
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -48,6 +49,8 @@ class Kernels:
 def ops(monkeypatch):
     Card(device="meta").install(monkeypatch)
     monkeypatch.setattr(ftops.cuda, "library", SimpleNamespace(load=lambda name: Kernels()))
+    mask = bias.causal_lower_right(0, 0)  # torch cannot make one under a dispatch mode
+    monkeypatch.setattr(bias, "causal_lower_right", lambda queries, keys: mask)
     with OnlyCopiesCross():
         return CudaOps(0)
 

@@ -1,4 +1,4 @@
-"""Runs op cases through an emulated library, in a process that can be started under ASan.
+"""Runs op cases on each kernel of an emulated library, in a process that can be started under ASan.
 
 python -m tests.cuda.verify LIBRARY [OP]
 """
@@ -9,21 +9,20 @@ import pytest
 import torch
 
 from ftops.cases import CASES
+from ftops.check import faults
 from ftops.cuda import CudaOps
 from tests.cuda.card import Card
 
 
 def main(library, op=None):
     torch.set_num_threads(1)
-    card = Card(library).install(pytest.MonkeyPatch())
-    # A large card splits nearly every context, and a card with no room for that splits none.
-    for multiprocessors, only in ((132, op), (0, op or "attend")):
-        card.properties.multi_processor_count = multiprocessors
-        ops = CudaOps(0)
-        for case in CASES:
-            if only in (None, case.op):
-                print(case.name, flush=True)
-                case.verify(ops)
+    Card(library).install(pytest.MonkeyPatch())
+    ops = CudaOps(0)
+    for case in CASES:
+        if op in (None, case.op):
+            print(case.name, flush=True)
+            for fault in faults(ops, [case]):
+                sys.exit(f"{fault.variant or 'plain'}: {fault.message}")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def work(
     memory: Annotated[
         str | None, Option(metavar="8GiB", help="For weights and KV. Default: most that is free.")
     ] = None,
-    cache_dir: Annotated[Path | None, Option(help="Where streamed weights are kept.")] = None,
+    cache_dir: Annotated[Path | None, Option(help="For streamed weights and tuning.")] = None,
     listen: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Default: the first free port from 8101.")
     ] = None,
@@ -83,7 +83,7 @@ def work(
 
     # A thread that runs an op gets pinned, and the threads that it starts would inherit that.
     with ThreadPoolExecutor(1) as aside:
-        device = aside.submit(open_device, gpu, cpu, threads, budget).result()
+        device = aside.submit(open_device, gpu, cpu, threads, budget, cache_dir).result()
     log.info("computing on %s, in %s", device.summary, format_bytes(device.offer.memory_bytes))
     with _unique_name(f"{socket.gethostname().partition('.')[0]}-{device.label}", name) as name:
         settings = Settings(name, coordinators, own, advertised, cache_dir, tls)

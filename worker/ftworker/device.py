@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from ftcluster import linux
 from ftcluster.errors import UserError
 from ftcluster.v1 import cluster_pb2 as wire
-from ftops.check import check
+from ftops.check import set_aside_wrong_kernels
 from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
 from ftops.ops import Ops
@@ -44,7 +45,13 @@ def local_rank() -> tuple[int, int] | None:
     return None
 
 
-def open_device(gpu: int | None, cpu: bool, threads: int | None, memory: int | None) -> Device:
+def open_device(
+    gpu: int | None,
+    cpu: bool,
+    threads: int | None,
+    memory: int | None,
+    cache_dir: Path | None = None,
+) -> Device:
     torch.set_num_threads(1)  # the kernels have their own threads
     if gpu is None and not cpu and _has_gpu():
         gpu = (local_rank() or (0, 0))[0] % max(1, torch.cuda.device_count())
@@ -57,19 +64,21 @@ def open_device(gpu: int | None, cpu: bool, threads: int | None, memory: int | N
         summary = f"the CPU, with {ops.name} kernels on {count} thread{'s' * (count > 1)}"
         shared, free = linux.machine_id(), linux.available_memory() * _SHARE_OF_HOST_MEMORY
     else:
-        ops = CudaOps(gpu)
+        ops = CudaOps(gpu, cache_dir)
         card = torch.cuda.get_device_properties(gpu)
         label, hardware, summary = f"gpu{gpu}", card.name, f"GPU {gpu}, {card.name}"
         shared, free = str(card.uuid), ops.gpu.free_memory() * _SHARE_OF_GPU_MEMORY
     if memory == 0:
         raise UserError("--memory must be more than 0")
 
-    check(ops)
+    set_aside_wrong_kernels(ops)
+    wrong = ", ".join(sorted(ops.tuner.wrong))
+    warning = f" (WRONG on this card, not used: {wrong})" if wrong else ""
     speed = measure(ops, torch.bfloat16)
     offer = wire.Hello(
         device=str(ops.device),
-        kernels=ops.name,
-        hardware=hardware,
+        kernels=ops.name + warning,
+        hardware=hardware + warning,
         shared_memory="" if memory else shared,
         memory_bytes=memory or int(free),
         bytes_per_s=speed.bytes_per_s,

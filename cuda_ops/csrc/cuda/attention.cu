@@ -5,16 +5,16 @@
 namespace ftops::cuda {
 namespace {
 
-// For what the tensor cores cannot take: float32, and heads that are not whole 16-byte pieces.
-// The grid is (T, heads, splits). For each run of keys, a thread first scores
-// one key, and then sums one channel of the values.
+// With no tensor cores: for float32, for heads that are not whole 16-byte pieces, and where the
+// flash kernel is wrong. The grid is (T, heads, splits). For each run of keys, a thread first
+// scores one key, and then sums one channel of the values.
 template <class T>
 __global__ void __launch_bounds__(kAttentionThreads, 1) PlainAttentionKernel(Attention<T> a) {
   const int token = blockIdx.x, head = blockIdx.y, size = a.value_size;
   const int kv_head = head / (a.heads / a.kv_heads);
   const int row = a.FindRow(token, [&](int r) { return a.row_starts[r]; });
   const int64_t index = int64_t{token} * a.heads + head;
-  const Keys keys = SplitOf(a.SeenBy(token), kPageTokens);
+  const Keys keys = a.SplitOf(a.SeenBy(token), kPageTokens);
   const auto in_page = [&](int key) { return key % kPageTokens * a.head_size; };
 
   float* const weights = Shared<float>() + kReduceBytes / sizeof(float);  // [kAttentionThreads]
@@ -65,12 +65,13 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
   const int64_t index = blockIdx.x;
   const int lane = threadIdx.x % kWarp, c = blockIdx.y * blockDim.x + threadIdx.x;
   const float log_sum = lane < splits ? log_sums[index * splits + lane] : -INFINITY;
-  // Loading every split at once, even the empty ones that stored nothing, costs one latency in all.
+  // The loads go out together, to cost one latency in all. An empty split stored nothing.
+  const uint32_t stored = __ballot_sync(0xffffffffu, log_sum != -INFINITY);
   partials += index * splits * size + min(c, size - 1);
   float parts[kWarp];
 #pragma unroll
   for (int split = 0; split < kWarp; ++split)
-    parts[split] = split < splits ? partials[split * size] : 0.0f;
+    parts[split] = stored >> split & 1 ? partials[split * size] : 0.0f;
 
   const float own = exp2f(log_sum - WarpReduce(log_sum, Max()));
   float total = 0;
@@ -87,31 +88,31 @@ template <class T, int kSize, bool kWide = false>
 void LaunchFlash(const Attention<T>& a, int tokens, int splits) {
   const int tiles = tokens * (a.heads / a.kv_heads) / kTile + a.rows;
   const dim3 grid(tiles, a.kv_heads * CeilDiv(a.value_size, kSize), splits);
-  // For a size of 256 this is 99 KiB, which is exactly what the smallest cards allow.
-  Launch(FlashAttentionKernel<T, kSize, kWide>, grid, kAttentionThreads,
-         3 * kTile * kPitch<kSize> * sizeof(T), a);
+  Launch(FlashAttentionKernel<T, kSize, kWide>, grid, kAttentionThreads, kFlashBytes<kSize>, a);
 }
 
 template <class T>
-void LaunchSplits(const Attention<T>& a, int tokens, int splits) {
+void LaunchSplits(const Attention<T>& a, int tokens, int splits, bool plain) {
   const int size = a.head_size;
-  if constexpr (sizeof(T) == 2) {
-    if (size % 8 == 0 && a.value_size % 8 == 0) {
-      if (size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
-      if (size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
-      if (size <= 256) return LaunchFlash<T, 256>(a, tokens, splits);
-      return LaunchFlash<T, 128, true>(a, tokens, splits);
-    }
+  if (plain) {
+    return Launch(PlainAttentionKernel<T>, dim3(tokens, a.heads, splits), kAttentionThreads,
+                  kReduceBytes + (kAttentionThreads + size) * sizeof(float), a);
   }
-  Launch(PlainAttentionKernel<T>, dim3(tokens, a.heads, splits), kAttentionThreads,
-         kReduceBytes + (kAttentionThreads + size) * sizeof(float), a);
+  Require(sizeof(T) == 2 && size % 8 == 0 && a.value_size % 8 == 0,
+          "flash attention takes heads of 16-bit values, in whole 16-byte pieces");
+  if constexpr (sizeof(T) == 2) {
+    if (size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
+    if (size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
+    if (size <= 256) return LaunchFlash<T, 256>(a, tokens, splits);
+    return LaunchFlash<T, 128, true>(a, tokens, splits);
+  }
 }
 
 }  // namespace
 
 void Attend(Array out, Array partials, Array log_sums, Array query, Array cache, Array row_starts,
             Array block_tables, Array positions, Array visible, float scale, int window,
-            Array slopes, Array sinks, float growth, int period) {
+            Array slopes, Array sinks, float growth, int period, int split_keys, bool plain) {
   const int tokens = query.shape[0], heads = query.shape[1], size = out.shape[1] / heads;
   const int splits = log_sums.data ? log_sums.shape[1] : 1;
   Require(splits <= kWarp, "attention has at most 32 splits");
@@ -138,8 +139,9 @@ void Attend(Array out, Array partials, Array log_sums, Array query, Array cache,
                          window,
                          period,
                          scale,
-                         growth};
-    LaunchSplits(a, tokens, splits);
+                         growth,
+                         split_keys};
+    LaunchSplits(a, tokens, splits, plain);
     if (a.partials) {
       const int threads = ThreadsFor(std::min(size, kAttentionThreads));
       Launch(MergeKernel<T>, dim3(tokens * heads, CeilDiv(size, threads)), threads, 0, a.out,

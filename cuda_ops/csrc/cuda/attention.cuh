@@ -5,7 +5,8 @@
 // result in `partials` [T * heads, splits, value_size], and the logarithm of its denominator in
 // `log_sums`. Scores are kept in base 2, which the hardware exponentiates in one instruction.
 //
-// Lengths are read on the device, so one captured launch serves any step with as many tokens.
+// Lengths are read on the device, so one captured launch serves any step with as many tokens. The
+// grid has splits for the longest row, and a shorter row leaves the last of them empty.
 
 #pragma once
 
@@ -31,6 +32,7 @@ struct Attention {
   const float *slopes, *sinks;
   int rows, table_width, heads, kinds, kv_heads, head_size, value_size, window, period;
   float scale, growth;
+  int split_keys;  // the fewest that are worth a split
 
   __device__ float Scale(int token) const {
     return scale * kLog2e * (growth ? 1 + growth * log1pf(positions[token] / period) : 1.0f);
@@ -53,6 +55,14 @@ struct Attention {
 
   __device__ Keys SeenBy(int token) const {
     return {window ? max(positions[token] - window + 1, 0) : 0, visible[token]};
+  }
+
+  // This block's share of some keys. Shares meet at multiples of `tile`.
+  __device__ Keys SplitOf(Keys keys, int tile) const {
+    const int first = keys.begin / tile, split = blockIdx.z;
+    const int each = max(CeilDiv(CeilDiv(keys.end, tile) - first, gridDim.z), split_keys / tile);
+    return {max(keys.begin, (first + split * each) * tile),
+            min(keys.end, (first + (split + 1) * each) * tile)};
   }
 
   __device__ float Slope(int head) const { return slopes ? slopes[head] * kLog2e : 0.0f; }
@@ -87,14 +97,6 @@ struct Attention {
     if (log_sums) log_sums[index * gridDim.z + blockIdx.z] = highest + log2f(sum);
   }
 };
-
-// This block's share of some keys. Shares meet at multiples of `tile`, and the last may be empty.
-__device__ __forceinline__ Keys SplitOf(Keys keys, int tile) {
-  const int first = keys.begin / tile, split = blockIdx.z;
-  const int each = CeilDiv(CeilDiv(keys.end, tile) - first, gridDim.z);
-  return {max(keys.begin, (first + split * each) * tile),
-          min(keys.end, (first + (split + 1) * each) * tile)};
-}
 
 // What to subtract from scores before exponentiating. -inf minus itself would be NaN.
 __device__ __forceinline__ float Shift(float highest) {

@@ -79,7 +79,7 @@ T Argument(const Wrapped<T>& argument, DLDevice device) {
     Fields f(argument, device);
     if constexpr (std::is_same_v<T, Planes>) return {f, f, f, f, f, f, f, f, f, f, f};
     if constexpr (std::is_same_v<T, Finish>) return {f, f, f, f, f, f, f};
-    if constexpr (std::is_same_v<T, Tiles>) return {f, f, f, f};
+    if constexpr (std::is_same_v<T, Tiles>) return {f, f, f};
   } else {
     return argument;
   }
@@ -107,6 +107,8 @@ struct Binding<kFunction> {
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(embed, Binding<Embed>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm, Binding<Norm>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(linear, Binding<Linear>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(plain_stack, Binding<PlainStack>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tiled_linear, Binding<TiledLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(finish_linear, Binding<FinishLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(dequantize, Binding<Dequantize>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantised_linear, Binding<QuantisedLinear>::Call)

@@ -27,6 +27,17 @@ struct Results {
   int tile_count, matrix_rows, uses;
 
   __host__ __device__ int block_outputs() const { return epilogue.gated ? kRows / 2 : kRows; }
+
+  template <class T>
+  __device__ __forceinline__ void Put(float sum, float up, int64_t row, int output,
+                                      int matrix = 0) const {
+    const float y = epilogue(sum, up, row, output, matrix);
+    if (is_float) {
+      static_cast<float*>(out)[row * epilogue.outputs + output] = y;
+    } else {
+      static_cast<T*>(out)[row * epilogue.outputs + output] = T(y);
+    }
+  }
 };
 
 template <class T>
@@ -41,11 +52,6 @@ Results ResultsFor(Array out, Array x, const Finish& finish, const Tiles& tiles)
           tiles.tiles.shape[0],
           tiles.rows,
           out.shape[0] / x.shape[0]};
-}
-
-// The most tokens that meet one matrix in a block's share.
-inline int TokensAtOnce(Array x, const Tiles& tiles) {
-  return tiles.tiles.data ? tiles.size : x.shape[0];
 }
 
 // Blocks that share weights are neighbours in the grid, so all but one find them in L2.
@@ -123,14 +129,8 @@ __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], c
       for (int w = 0; w < kWarps; ++w) sum += shares[(w * kTokens + token) * kSumPitch + i];
       return scales ? sum * scales[work.WeightRow(i)] : sum;
     };
-    const int64_t at = work.ResultRow(token);
-    const float y =
-        epilogue(total(row), epilogue.gated ? total(width + row) : 0.0f, at, output, work.matrix);
-    if (results.is_float) {
-      static_cast<float*>(results.out)[at * outputs + output] = y;
-    } else {
-      static_cast<T*>(results.out)[at * outputs + output] = T(y);
-    }
+    const float up = epilogue.gated ? total(width + row) : 0.0f;
+    results.Put<T>(total(row), up, work.ResultRow(token), output, work.matrix);
   }
 }
 

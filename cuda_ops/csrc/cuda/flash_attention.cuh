@@ -16,10 +16,16 @@ namespace ftops::cuda {
 
 constexpr int kTile = 64;  // queries, and keys
 
-// A tile is [kTile, kPitch]. Channels from head_size to kSize are zero, and the 16 bytes after
-// them put neighbouring rows in different banks.
+// Shared memory is [kTile, kPitch]: the tiles of Q, K and V side by side, and 16 bytes that put
+// neighbouring rows in different banks. Channels from head_size to kSize are zero.
 template <int kSize>
-constexpr int kPitch = kSize + 8;
+constexpr int kPitch = 3 * kSize + 8;
+
+template <int kSize>
+constexpr size_t kFlashBytes = kTile * kPitch<kSize> * sizeof(Half);
+
+// A multiprocessor of 8.6, 8.9 or 12.0 has 100 KiB, and keeps back 1 KiB for each block.
+static_assert(2 * (kFlashBytes<128> + 1024) <= 100 * 1024 && kFlashBytes<256> <= 99 * 1024);
 
 // Starts to load this warp's 16 rows of a tile. source(r) is row r's address, or null for zeros,
 // and `channels` are there from that address on.
@@ -138,7 +144,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kWide ? 2 : 0)
   };
 
   const Keys keys =
-      SplitOf({a.SeenBy(first / group).begin, a.SeenBy((end - 1) / group).end}, kTile);
+      a.SplitOf({a.SeenBy(first / group).begin, a.SeenBy((end - 1) / group).end}, kTile);
   if (keys.begin >= keys.end) {
     const int query = first + threadIdx.x;
     if (query < end && slice == 0) a.StoreLogSum(index_of(query), -INFINITY, 0);
@@ -146,8 +152,8 @@ __global__ void __launch_bounds__(kAttentionThreads, kWide ? 2 : 0)
   }
 
   T* const query_tile = Shared<T>();
-  T* const key_tile = query_tile + kTile * kPitch<kSize>;
-  T* const value_tile = key_tile + kTile * kPitch<kSize>;
+  T* const key_tile = query_tile + kSize;
+  T* const value_tile = key_tile + kSize;
   const int warp_first = first + 16 * warp;
   const bool computes = warp_first < end;  // otherwise the warp only helps to load
 

@@ -1,4 +1,4 @@
-// The host side of every kernel. ftops/cuda.py allocates the results and calls these by name.
+// The host side of every kernel. ftops/cuda*.py allocate the results and call these by name.
 // Each function only queues work on `current_stream`, so all of them can be captured in a graph.
 
 #pragma once
@@ -38,10 +38,9 @@ struct Finish {
 
 // ftops.cuda_experts.Tiles: which rows meet which matrix of a stack. It has no data otherwise.
 struct Tiles {
-  Array tiles;  // [count, 3]: a matrix, its first place in `pairs`, and how many places
-  Array pairs;  // rows of the result, sorted by matrix
-  int size;     // the most places in a tile
-  int rows;     // of each matrix, with its padding
+  Array tiles;   // [count, 3]: a matrix, its first place in `pairs`, and how many places
+  Array pairs;   // rows of the result, sorted by matrix
+  int rows = 0;  // of each matrix, with its padding
 };
 
 inline thread_local cudaStream_t current_stream = nullptr;
@@ -60,13 +59,19 @@ inline void Require(bool condition, const char* otherwise) {
 void Embed(Array out, Array table, Array scales, Array ids);
 void Norm(Array out, Array x, Array weight, Array bias, Array residual, float eps, bool rms);
 
-// linear.cu
-void Linear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles);
+// linear.cu. A block takes `block_tokens` tokens, so no tile may have more places than that.
+void Linear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles,
+            int block_tokens);
+void PlainStack(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles);
 void FinishLinear(Array out, Array sums, Finish finish);
 void Dequantize(Array out, Array weights, Array scales);
 
+// tiled.cu
+void TiledLinear(Array out, Array x, Array weights, Array scales, Finish finish, int side);
+
 // quantised.cu
-void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles);
+void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles,
+                     int block_tokens);
 void Expand(Array out, Array ids, Planes planes);
 
 // experts.cu
@@ -84,7 +89,7 @@ void RotateAndStore(Array query, Array qkv, Array cache, Array slots, Array angl
 // attention.cu
 void Attend(Array out, Array partials, Array log_sums, Array query, Array cache, Array row_starts,
             Array block_tables, Array positions, Array visible, float scale, int window,
-            Array slopes, Array sinks, float growth, int period);
+            Array slopes, Array sinks, float growth, int period, int split_keys, bool plain);
 
 // delta_rule.cu
 void Convolve(Array out, Array qkv, Array states, Array row_starts, Array positions, Array slots,

@@ -6,30 +6,10 @@
 // have one scale per row.
 
 #include "few_rows.cuh"
+#include "pieces.cuh"
 
 namespace ftops::cuda {
 namespace {
-
-// Signed byte i of a word. Placed in the low bits of 2²³'s mantissa, a byte needs no conversion
-// instruction, of which a GPU can issue few.
-__device__ __forceinline__ float ByteToFloat(uint32_t word, int i) {
-  return __uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4b000000u, 0x7650 + i)) - 8388736.0f;
-}
-
-__device__ __forceinline__ uint32_t Word(const uint4& v, int i) {
-  return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
-}
-
-// Values 2i and 2i + 1 of a 16-byte piece of W's, as a pair of T's.
-template <class T, class W>
-__device__ __forceinline__ uint32_t Pair(const uint4& piece, int i) {
-  if constexpr (std::is_same_v<T, W>) {
-    return Word(piece, i);
-  } else {
-    const uint32_t word = Word(piece, i / 2);
-    return RoundPair<T>(ByteToFloat(word, i % 2 * 2), ByteToFloat(word, i % 2 * 2 + 1));
-  }
-}
 
 // The weights go from 16-byte loads straight to the tensor cores: a dot product does not care in
 // which order its terms come, so a lane uses whichever inputs it loaded, and loads the same ones of
@@ -72,9 +52,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
     for (int pair = 0; pair < kPiece / 2; pair += 2) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint4 &upper = ws[slot][2 * half], &lower = ws[slot][2 * half + 1];
-        const uint32_t a[4] = {Pair<T, W>(upper, pair), Pair<T, W>(lower, pair),
-                               Pair<T, W>(upper, pair + 1), Pair<T, W>(lower, pair + 1)};
+        uint32_t a[4];
+        Operand<T, W>(a, ws[slot][2 * half], ws[slot][2 * half + 1], pair);
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
           const uint4& b = xs[slot][i][pair / 4];
@@ -103,9 +82,12 @@ void LaunchFewRows(const Results& results, Array x, Array weights, Array scales)
          x.shape[1]);
 }
 
-// For a stack in float32, which the tensor cores cannot take. A warp makes one result at a time.
+// For a stack, with no tensor cores: in float32, or where the kernels that use them are wrong.
+// A warp makes one result at a time.
+template <class T, class W>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    FloatStackKernel(Results results, const float* x, const float* weights, int inputs) {
+    PlainStackKernel(Results results, const T* x, const W* weights, const float* scales,
+                     int inputs) {
   const Work work(results, 0);
   const Epilogue& epilogue = results.epilogue;
   const int lane = threadIdx.x % kWarp, width = results.block_outputs();
@@ -113,19 +95,22 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const int token = i / width, output = blockIdx.y * width + i % width;
     if (output >= epilogue.outputs) continue;
     const auto dot = [&](int row) {
-      const float *a = x + work.InputRow(token) * inputs,
-                  *b = weights + int64_t{work.WeightRow(row)} * inputs;
+      const T* a = x + work.InputRow(token) * inputs;
+      const W* b = weights + int64_t{work.WeightRow(row)} * inputs;
       float sum = 0;
-      for (int k = lane; k < inputs; k += kWarp) sum += a[k] * b[k];
-      return WarpReduce(sum, Sum());
+#pragma unroll 4
+      for (int k = lane; k < inputs; k += kWarp) sum += float(a[k]) * float(b[k]);
+      return WarpReduce(sum, Sum()) * (scales ? scales[work.WeightRow(row)] : 1.0f);
     };
     const float sum = dot(i % width), up = epilogue.gated ? dot(width + i % width) : 0.0f;
-    const int64_t at = work.ResultRow(token);
-    if (lane == 0) {
-      static_cast<float*>(results.out)[at * epilogue.outputs + output] =
-          epilogue(sum, up, at, output, work.matrix);
-    }
+    if (lane == 0) results.Put<T>(sum, up, work.ResultRow(token), output, work.matrix);
   }
+}
+
+template <class T, class W>
+void LaunchPlainStack(const Results& results, Array x, Array weights, Array scales) {
+  Launch(PlainStackKernel<T, W>, FewRowsGrid(results, 0), kWarps * kWarp, 0, results, Data<T>(x),
+         Data<W>(weights), Data<float>(scales), x.shape[1]);
 }
 
 constexpr int kElementwiseThreads = 256;
@@ -163,22 +148,31 @@ __global__ void DequantizeKernel(T* out, const int8_t* weights, const float* sca
 
 }  // namespace
 
-void Linear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles) {
-  const int inputs = x.shape[1], tokens = TokensAtOnce(x, tiles);
-  Require(inputs == weights.shape[1] && inputs % 16 == 0, "x must be padded as the weights are");
-  if (x.type == Type::kFloat32 && tiles.tiles.data) {
-    const Results results = ResultsFor<float>(out, x, finish, tiles);
-    return Launch(FloatStackKernel, FewRowsGrid(results, 0), kWarps * kWarp, 0, results,
-                  Data<float>(x), Data<float>(weights), inputs);
-  }
+void Linear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles,
+            int block_tokens) {
+  const bool int8 = weights.type == Type::kInt8;
+  Require(x.shape[1] == weights.shape[1] && x.shape[1] % 16 == 0,
+          "x must be padded as the weights are");
+  Require(block_tokens == 8 || block_tokens == 32 || (block_tokens == 16 && !int8),
+          "no CUDA kernel has tiles of this size");
   Dispatch<Half, BFloat16>(x.type, [&](auto element) {
     using T = decltype(element);
-    auto launch = tokens <= 8    ? LaunchFewRows<T, T, 1, 4>
-                  : tokens <= 16 ? LaunchFewRows<T, T, 2, 3>
-                                 : LaunchFewRows<T, T, 4, 3>;
-    if (weights.type == Type::kInt8) {
-      launch = tokens <= 8 ? LaunchFewRows<T, int8_t, 1, 3> : LaunchFewRows<T, int8_t, 4, 3>;
+    auto launch = block_tokens == 8    ? LaunchFewRows<T, T, 1, 4>
+                  : block_tokens == 16 ? LaunchFewRows<T, T, 2, 3>
+                                       : LaunchFewRows<T, T, 4, 3>;
+    if (int8) {
+      launch = block_tokens == 8 ? LaunchFewRows<T, int8_t, 1, 3> : LaunchFewRows<T, int8_t, 4, 3>;
     }
+    launch(ResultsFor<T>(out, x, finish, tiles), x, weights, scales);
+  });
+}
+
+void PlainStack(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles) {
+  Require(x.shape[1] == weights.shape[1], "x must be padded as the weights are");
+  DispatchFloat(x.type, [&](auto element) {
+    using T = decltype(element);
+    const auto launch =
+        weights.type == Type::kInt8 ? LaunchPlainStack<T, int8_t> : LaunchPlainStack<T, T>;
     launch(ResultsFor<T>(out, x, finish, tiles), x, weights, scales);
   });
 }

@@ -171,14 +171,15 @@ void LaunchFewRows(const Results& results, const T* x, const Quantised& matrix) 
 
 }  // namespace
 
-void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles) {
+void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles,
+                     int block_tokens) {
+  Require(block_tokens == 8 || block_tokens == 32, "no CUDA kernel has tiles of this size");
   Require(x.shape[1] == planes.codes.shape[1] * kSlab, "x must be padded as the weights are");
   Dispatch<Half, BFloat16>(x.type, [&](auto element) {
     using T = decltype(element);
     WithMatrix(planes, [&](const Quantised& matrix, auto codes) {
       using C = decltype(codes);
-      const auto launch =
-          TokensAtOnce(x, tiles) <= 8 ? LaunchFewRows<T, C, 1> : LaunchFewRows<T, C, 4>;
+      const auto launch = block_tokens == 8 ? LaunchFewRows<T, C, 1> : LaunchFewRows<T, C, 4>;
       launch(ResultsFor<T>(out, x, finish, tiles), Data<T>(x, 8), matrix);
     });
   });

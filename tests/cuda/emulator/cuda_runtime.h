@@ -92,6 +92,12 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, threadIdx.x ^ bits);
 }
 
+inline uint32_t __ballot_sync(unsigned mask, bool vote) {
+  uint32_t votes = uint32_t{vote} << threadIdx.x % 32;
+  for (int bit = 1; bit < 32; bit *= 2) votes |= __shfl_xor_sync(mask, votes, bit);
+  return votes;
+}
+
 inline void __syncwarp() { __shfl_sync(~0u, 0, 0); }
 
 // Each hexadecimal digit of the selector picks one byte of the result from high:low.

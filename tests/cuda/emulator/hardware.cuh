@@ -10,6 +10,9 @@ namespace emulator {
 
 void* SharedMemory();
 
+// Of weights, keys and values, which the fast kernels read with LoadOnce and StartCopy.
+extern "C" __attribute__((visibility("default"))) uint64_t bytes_streamed;
+
 void StartCopy(uint4* shared, uint4 value);
 void CommitCopies();
 void AwaitCopies(int pending);
@@ -70,7 +73,10 @@ uint32_t FmaPair(uint32_t a, uint32_t b, uint32_t c) {
 }
 
 // Memory is touched here, where the sanitizers check bounds and alignment, not in the scheduler.
-inline uint4 LoadOnce(const void* global) { return *static_cast<const uint4*>(global); }
+inline uint4 LoadOnce(const void* global) {
+  emulator::bytes_streamed += sizeof(uint4);
+  return *static_cast<const uint4*>(global);
+}
 
 // Until the copy is awaited its target holds NaN, which fails both a reader that does not wait
 // and one that had not finished with what was there.

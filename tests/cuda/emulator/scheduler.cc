@@ -132,6 +132,8 @@ void RunBlock(size_t shared_bytes) {
 
 }  // namespace
 
+uint64_t bytes_streamed;
+
 cudaError_t AllowShared(const void* kernel, size_t bytes) {
   if (bytes > kMostShared) return "more shared memory than the card has";
   allowed_shared[kernel] = bytes;

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ftcluster.spec import BLOCK_TOKENS, ModelSpec, Rotary
 from ftcluster.steps import Row
-from ftops.ops import Paging, Rotation
+from ftops.ops import Paging, Rotation, chunks_of
 
 # Sums a tensor over a stage's ranks, in place.
 Reduce = Callable[[Tensor], Tensor]
@@ -68,10 +68,11 @@ class Batch(NamedTuple):
     paging: Paging
 
     @classmethod
-    def of(cls, indices: Sequence[Tensor]) -> Batch:
-        """From the fields of `Indices`, once they are on the device."""
+    def of(cls, indices: Sequence[Tensor], rows: Sequence[Row] = ()) -> Batch:
+        """From the fields of `Indices`, once they are on the device. A graph has no fixed rows."""
         tokens, rotary_positions, row_starts, *places, rotary_tables, block_tables = indices
-        paging = Paging(row_starts, block_tables, *places)
+        chunks = chunks_of((row.start, row.end, row.span) for row in rows)
+        paging = Paging._make([row_starts, block_tables, *places, chunks])
         return cls(tokens, rotary_positions, rotary_tables, paging)
 
 

@@ -157,7 +157,8 @@ class Runner:
 
     def _run(self, rows: list[Row], activations: Activations | None) -> _Stream:
         tokens = sum(len(row.tokens) for row in rows)
-        graph = next((graph for graph in self._graphs if graph.size >= tokens), None)
+        width = max(len(row.blocks) for row in rows)
+        graph = next((graph for graph in self._graphs if graph.holds(tokens, width)), None)
         batch = graph.load(rows) if graph else self._upload(rows)
         if self._decoder.embedding:
             x = self._decoder.embedding.forward(batch)[:tokens]
@@ -183,7 +184,7 @@ class Runner:
         return self._all.forward(self._ranks.broadcast(x), batch, self._ranks.reduce)
 
     def _upload(self, rows: list[Row]) -> Batch:
-        return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)))
+        return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)), rows)
 
     def _allocate(self, blocks: int, slots: int) -> None:
         layers, dtype = self._decoder.layers, getattr(torch, self._spec.dtype)
@@ -198,17 +199,23 @@ class Runner:
         """Allocate as many of the wanted blocks as fit, and capture the graphs."""
         step, histories = largest_step(tokens, rows, max_context)
 
+        def run() -> None:
+            if self._decoder.head:
+                self.sample(step, None, histories)
+            else:
+                self.forward(step, None)
+
         def prepare(blocks: int) -> None:
             self._graphs = []
             self._allocate(0, 0)
             gpu.release_memory()  # of an earlier plan, or an attempt that was too large
             self._allocate(blocks + 1, self._slots + 1)  # the last of each is the spare
-            if blocks and self._rank_count == 1:
+            if not blocks:  # memory is still free, and no graph has fixed a choice of kernel
+                self._ops.warm_up(run)
+                return
+            if self._rank_count == 1:
                 self._capture(gpu, blocks, tokens, max_context)
-            if self._decoder.head:
-                self.sample(step, None, histories)
-            else:
-                self.forward(step, None)
+            run()
 
         mixers = [layer.spec.mixer for layer in self._decoder.layers.values()]
         block_bytes = sum(mixer.block_bytes(self._spec.dtype, self._rank_count) for mixer in mixers)

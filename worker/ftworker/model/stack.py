@@ -57,7 +57,8 @@ class Stack:
         ops = self._decoder.ops
         if kept or not isinstance(ops, CpuOps):
             return run(x, reduce, self._progressed)
-        variables = x, batch.rotary_positions, batch.rotary_tables, *batch.paging, *inputs.values()
+        indices = batch.rotary_positions, batch.rotary_tables, *batch.paging.tensors
+        variables = x, *indices, *inputs.values()
         if self._tape:
             return self._tape.replay(variables)
         with ops.recording(variables) as tape:
