@@ -53,7 +53,7 @@ class Generation:
         self._record = RequestRecord(
             request.id, len(request.prompt), max(request.n, request.beam_width)
         )
-        self._unfinished = request.n
+        self._unfinished = len(request.indexes)
         self._unread: dict[int, Update] = {}
         self._error: RequestError | None = None
         self._news = asyncio.Event()

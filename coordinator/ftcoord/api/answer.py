@@ -1,7 +1,10 @@
 """The answer to one request, as it builds up from the engine's updates."""
 
+from array import array
+from collections import Counter
 from collections.abc import AsyncIterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import NamedTuple
 
 from ftcluster.steps import SampledToken
@@ -48,23 +51,25 @@ class Answer:
         self.cached_tokens = 0
         self.new_tokens = 0
         self.reasoning_tokens = 0  # of new_tokens
-        self._callers: set[int] = set()
+        self._calls = Counter[int]()  # by output
 
     def add(self, update: Update) -> Output:
         self.prompt_logprobs += update.prompt_logprobs
         self.cached_tokens += update.cached_tokens
         self.new_tokens += len(update.sampled)
         self.reasoning_tokens += update.reasoning_tokens
-        if any(isinstance(event, ToolCall) for event in update.events):
-            self._callers.add(update.index)
+        events = [
+            self._identified(event, update.index) if isinstance(event, ToolCall) else event
+            for event in update.events
+        ]
         return Output(
             update.index,
             update.sampled,
-            joined(update.events),
+            joined(events),
             update.finish,
             update.matched_stop,
             update.score,
-            called=update.index in self._callers,
+            called=update.index in self._calls,
         )
 
     async def whole(self, updates: AsyncIterable[Update]) -> list[Output]:
@@ -78,3 +83,12 @@ class Answer:
     def size(self, tokens: int) -> int:
         """A measure of the work of writing out this many tokens."""
         return tokens * (1 + self.request.top_logprobs)
+
+    def _identified(self, call: ToolCall, index: int) -> ToolCall:
+        """A call's id follows from its request, so a resumed answer gives the same one."""
+        self._calls[index] += 1
+        digest = blake2b(
+            repr((self.request.id, index, self._calls[index])).encode(), digest_size=12
+        )
+        digest.update(array("i", self.request.prompt))  # a client may give every turn the same id
+        return replace(call, id=f"call_{digest.hexdigest()}")

@@ -1,6 +1,6 @@
 """The gRPC adapters: the services of inference.proto and admin.proto."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -16,6 +16,7 @@ from ftcoord.api.constraints import Constraint
 from ftcoord.api.intake import Intake
 from ftcoord.api.json_text import parse_json
 from ftcoord.api.params import RequestParams, check_count
+from ftcoord.api.resume import fingerprint, resume
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop
 from ftcoord.engine.request import Finish
@@ -37,20 +38,26 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._intake = Intake(service)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        answer = await self._open(request)
-        with self._service.submit(answer.request) as generation:
-            outputs = await answer.whole(generation)
-        return await _respond(request, answer, outputs, answer.prompt_logprobs)
+        answer, opening = await self._open(request)
+        outputs = []
+        if answer.request.indexes:
+            with self._service.submit(answer.request) as generation:
+                outputs = await answer.whole(generation)
+        return await _respond(request, answer, outputs, answer.prompt_logprobs, opening)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written, not yielded: a cancelled generator would hold on to its work until collected.
-        answer = await self._open(request)
+        answer, opening = await self._open(request)
+        if not answer.request.indexes:  # only its end was lost
+            await context.write(await _respond(request, answer, [], [], opening))
+            return
         with self._service.submit(answer.request) as generation:
             async for update in generation:
                 outputs = [answer.add(update)]
                 await context.write(
-                    await _respond(request, answer, outputs, update.prompt_logprobs)
+                    await _respond(request, answer, outputs, update.prompt_logprobs, opening)
                 )
+                opening = {}
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         self._intake.check_model(request.model)
@@ -79,8 +86,18 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             has_chat_template=bool(checkpoint.tokenizer and checkpoint.tokenizer.can_chat),
         )
 
-    async def _open(self, request: pb.GenerateRequest) -> Answer:
-        return await self._intake.open(await off_loop(request.ByteSize(), _params, request))
+    async def _open(self, request: pb.GenerateRequest) -> tuple[Answer, dict[str, Any]]:
+        """The answer so far, and the fields that only its first message has."""
+        size = request.ByteSize()
+        prepared = await self._intake.prepare(await off_loop(size, _params, request))
+        checkpoint, context = self._service.checkpoint, self._service.max_context
+        opening = {
+            "seed": prepared.sampling.seed,
+            "fingerprint": await off_loop(size, fingerprint, checkpoint, prepared),
+        }
+        if not request.HasField("resume"):
+            return Answer(prepared), opening
+        return await off_loop(size, resume, prepared, request.resume, checkpoint, context), opening
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
@@ -116,7 +133,7 @@ def _params(request: pb.GenerateRequest) -> RequestParams:
         prompt,
         model=request.model,
         request_id=request.request_id,
-        sampling=_given(sampling, *RANGES),
+        sampling=_given(sampling, *RANGES) | _resumed_seed(request),
         logit_bias=list(sampling.logit_bias.items()),
         bad_words=_words("bad_words", sampling.bad_words),
         end_ids=stopping.end_ids,
@@ -130,6 +147,15 @@ def _params(request: pb.GenerateRequest) -> RequestParams:
         names={"prompt": kind},
         **_given(request, "max_new_tokens", "n", "beam_width", "length_penalty"),
     )
+
+
+def _resumed_seed(request: pb.GenerateRequest) -> dict[str, int]:
+    if not request.HasField("resume"):
+        return {}
+    seed, sampling = request.resume.seed, request.sampling
+    if sampling.HasField("seed") and sampling.seed != seed:
+        raise InvalidField("resume.seed", f"is {seed}, but sampling.seed is {sampling.seed}")
+    return {"seed": seed}
 
 
 def _constraint(request: pb.GenerateRequest) -> Constraint | None:
@@ -184,11 +210,12 @@ async def _respond(
     answer: Answer,
     outputs: Sequence[Output],
     prompt_logprobs: Sequence[SampledToken],
+    opening: Mapping[str, Any],
 ) -> pb.GenerateResponse:
     logprobs = request.logprobs or request.top_logprobs > 0
     scored = len(prompt_logprobs) + (sum(len(o.sampled) for o in outputs) if logprobs else 0)
     return await off_loop(
-        answer.size(scored), _response, answer, outputs, prompt_logprobs, logprobs
+        answer.size(scored), _response, answer, outputs, prompt_logprobs, logprobs, opening
     )
 
 
@@ -197,6 +224,7 @@ def _response(
     outputs: Iterable[Output],
     prompt_logprobs: Iterable[SampledToken],
     logprobs: bool,
+    opening: Mapping[str, Any],
 ) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         request_id=answer.request.id,
@@ -204,8 +232,9 @@ def _response(
         usage=pb.Usage(
             prompt_tokens=len(answer.request.prompt),
             new_tokens=answer.new_tokens,
-            cached_tokens=answer.cached_tokens,
+            cached_tokens=min(answer.cached_tokens, len(answer.request.prompt)),
         ),
+        **opening,
     )
     for output in outputs:
         reply = output.reply

@@ -202,7 +202,6 @@ class _Model:
     def _sampling(self, params: RequestParams) -> Sampling:
         settings: dict[str, Any] = {
             "temperature": params.fallback_temperature,
-            "seed": secrets.randbits(64),
             **self._checkpoint.defaults,
             **params.sampling,
         }
@@ -211,4 +210,4 @@ class _Model:
         sampling = Sampling(**settings)
         if params.beam_width > 1 or sampling.temperature == 0:
             return replace(sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
-        return sampling
+        return sampling if "seed" in settings else replace(sampling, seed=secrets.randbits(64))

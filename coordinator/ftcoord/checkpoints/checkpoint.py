@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ftcluster.errors import UserError
@@ -15,6 +15,7 @@ from ftcluster.manifest import Manifest
 from ftcluster.shards import Role, check_ranks, shards_of
 from ftcluster.spec import ModelSpec
 from ftcoord.checkpoints import drafts
+from ftcoord.checkpoints.fingerprint import fingerprint
 from ftcoord.checkpoints.folders import FolderReader
 from ftcoord.checkpoints.generation import sampling_defaults
 from ftcoord.checkpoints.gguf import GgufReader, holds_gguf
@@ -40,6 +41,7 @@ class Checkpoint:
     defaults: Mapping[str, float]  # the sampling settings that its makers ask for
     vocabulary: bytes = b""  # for the last stage, which holds outputs to their grammars
     draft: Checkpoint | None = None
+    fingerprint: str = ""  # the same for a copy of the model, unlike the manifest's id
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -68,7 +70,8 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
     ends = {*generation.ids("eos_token_id"), *(tokenizer.end_ids if tokenizer else ())}
     end_ids = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     vocabulary = vocabulary_of(tokenizer, spec.vocab_size, end_ids).encode() if tokenizer else b""
-    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults, vocabulary, draft)
+    content = fingerprint(spec, manifest)
+    return Checkpoint(spec, manifest, tokenizer, end_ids, defaults, vocabulary, draft, content)
 
 
 def describe_checkpoint(config: Config) -> ModelSpec:
@@ -100,7 +103,7 @@ def _open_draft(
     with drafts.named():
         draft = open_checkpoint(drafts.settings(config), report)
         drafts.check_vocabulary(model, tokenizer, draft.spec, draft.tokenizer)
-        return Checkpoint(drafts.as_draft(draft.spec), draft.manifest, None, frozenset(), {})
+        return replace(draft, spec=drafts.as_draft(draft.spec), tokenizer=None, vocabulary=b"")
 
 
 def _reader(repository: Repository) -> Reader:

@@ -90,7 +90,7 @@ class BeamJob(Job):
         self.finished = True
         # Bans can leave fewer beams than were asked for. The rest are empty.
         nothing = self._empty(float("-inf"))
-        for index in range(self.state.request.n):
+        for index in self.state.request.indexes:
             beam = self._ended[index] if index < len(self._ended) else nothing
             output, update = Output(self.state.request), Update(index, score=beam.score)
             for sample in beam.sampled:

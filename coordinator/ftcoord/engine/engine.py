@@ -75,7 +75,7 @@ class Engine:
             raise InvalidArgument(error)
         self.requests[state] = None
         state.call.requests += 1
-        first = BeamJob(state) if request.beam_width > 1 else SampleJob(state, 0)
+        first = BeamJob(state) if request.beam_width > 1 else SampleJob(state, request.indexes[0])
         state.jobs.append(first)
         if self._holding:
             self._held[first] = None
@@ -202,7 +202,7 @@ class Engine:
 
         if not state.started and job.width == 1:
             # The other outputs start now, when the prefix cache holds their prompt.
-            for index in reversed(range(1, state.request.n)):
+            for index in reversed(state.request.indexes[1:]):
                 state.jobs.append(sibling := SampleJob(state, index))
                 self._queue.put_back(sibling)
         job.accept(rows, sampled, scheduler.kv)
@@ -265,4 +265,7 @@ def _context_needed(state: RequestState) -> int:
     prompt, wanted = len(state.request.prompt), state.request.max_new_tokens
     if wanted is not None:
         return prompt + wanted
-    return 1 + max((len(job.known.ids) for job in state.jobs), default=prompt)
+    lengths = [len(job.known.ids) for job in state.jobs]
+    if state.request.resumed and not state.started:  # not every output has its job yet
+        lengths += [prompt + len(each.tokens) for each in state.request.resumed.values()]
+    return 1 + max(lengths, default=prompt)

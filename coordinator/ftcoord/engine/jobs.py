@@ -113,7 +113,11 @@ class SampleJob(Job):
 
     def __init__(self, state: RequestState, index: int) -> None:
         super().__init__(state, index)
-        self._output = Output(state.request)
+        if state.request.resumed:
+            tokens, self._output = state.request.resumed[index]
+            self.known.ids.extend(tokens)
+        else:
+            self._output = Output(state.request)
 
     def accept(self, rows: list[Row], sampled: list[list[SampledToken]], kv: KvManager) -> None:
         ids, update = self.known.ids, Update(self.index)

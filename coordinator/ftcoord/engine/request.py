@@ -1,13 +1,16 @@
 """The one request type that every API is an adapter for, and the updates that answer it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ftcluster.sampling import Sampling
 from ftcluster.steps import SampledToken, Span
 from ftcoord.engine.events import Event, text_of
+
+if TYPE_CHECKING:
+    from ftcoord.engine.output import Output
 
 
 class Detokenizer(Protocol):
@@ -25,6 +28,13 @@ class Parser(Protocol):
     def thinking(self) -> bool: ...
 
     def feed(self, text: str, last: bool) -> list[Event]: ...
+
+
+class Resumed(NamedTuple):
+    """Where an output stood when its answer broke off."""
+
+    tokens: Sequence[int]
+    output: "Output"  # which has followed those
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,12 @@ class Request:
     # Starts the text of one output, given the ids that precede it. None: ids only.
     detokenizer: Callable[[Sequence[int]], Detokenizer] | None = None
     parser: Callable[[], Parser] | None = None  # None: all the text is the answer
+    resumed: Mapping[int, Resumed] | None = None  # by index. The outputs that it lacks have ended.
+
+    @property
+    def indexes(self) -> Sequence[int]:
+        """The outputs that are to be made."""
+        return range(self.n) if self.resumed is None else list(self.resumed)
 
 
 class Finish(Enum):
@@ -68,7 +84,7 @@ class Update:
     finish: Finish | None = None
     matched_stop: str | None = None  # the stop string that ended it
     score: float | None = None  # of a beam
-    # These two are set in the first update of output 0, which is the request's first.
+    # These two are set in the request's first update.
     cached_tokens: int = 0
     prompt_logprobs: list[SampledToken] = field(default_factory=list)  # of prompt[1:]
 

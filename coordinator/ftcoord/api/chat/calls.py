@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -78,7 +77,7 @@ class CallReader:
             cursor.skip(part)
         if not all(self._is_call(*call, marked=bool(mark)) for call in calls):
             raise Mismatch
-        return [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls]
+        return [ToolCall("", *call) for call in calls]  # the Answer gives each its id
 
     def _is_call(self, name: str, arguments: str, *, marked: bool) -> bool:
         """A tool that the model made up needs a mark and arguments, or prose could pass for one."""
