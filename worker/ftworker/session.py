@@ -136,7 +136,8 @@ class Session:
                     return
             if draft := model.draft_for(role):
                 self._weights.fetch(draft.manifest, shards_for(draft.spec, draft.whole), report)
-            self._weights.fetch(model.manifest, shards_for(model.spec, role), report)
+            if self._executor.holds != (model.id, role):  # a standby's files may be cached nowhere
+                self._weights.fetch(model.manifest, shards_for(model.spec, role), report)
             port = self._rendezvous_port() if order.followers else 0
             prepared = wire.Prepared(epoch=order.epoch, rendezvous_port=port)
             self.send(wire.WorkerMessage(prepared=prepared))

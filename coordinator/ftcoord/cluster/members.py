@@ -6,7 +6,6 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
 from ftcluster import codec
 from ftcluster.network import Address
@@ -28,6 +27,7 @@ _STALL_MARGIN = 10
 class Member:
     hello: wire.Hello
     worker: Worker
+    model_id: str  # by which the worker knows the model
     heartbeat: wire.Heartbeat = field(default_factory=wire.Heartbeat)
     silent_s: float = 0.0
     rendezvous_port: int = 0
@@ -46,16 +46,20 @@ class Members:
         self._config, self._placer = config, placer
         self._hints = itertools.count(1)
         self.by_name: dict[str, Member] = {}
-        self._model = _describe(checkpoint)
+        self._model, self._fingerprint = _describe(checkpoint), checkpoint.fingerprint
 
     def add(self, hello: wire.Hello) -> Member:
         capacity = Capacity(hello.memory_bytes, hello.bytes_per_s, hello.flops_per_s)
-        holds = codec.decode_role(hello.holds) if hello.holds_model == self._model.id else None
+        holds, model_id = None, self._model.id
+        # Another coordinator may have had a copy of the files. At this one, they have changed.
+        has_copy = hello.moved and hello.holds_model.startswith(self._fingerprint)
+        if has_copy or hello.holds_model == model_id:
+            holds, model_id = codec.decode_role(hello.holds), hello.holds_model
         worker = Worker(
             hello.name, capacity, hello.host, hello.hardware, hello.shared_memory, holds
         )
         worker.reserves_kv = hello.device != "cpu"
-        member = self.by_name[hello.name] = Member(hello, worker)
+        member = self.by_name[hello.name] = Member(hello, worker, model_id)
         return member
 
     def remove(self, member: Member) -> None:
@@ -71,7 +75,9 @@ class Members:
         member = self.by_name[assignment.worker.name]
         if not member.knows_model:
             member.knows_model = True
-            self._send(assignment.worker, wire.Order(model=self._model))
+            order = wire.Order(model=self._model)
+            order.model.id = member.model_id
+            self._send(assignment.worker, order)
         self._send(assignment.worker, wire.Order(prepare=self._preparation(plan, assignment)))
 
     def assign(self, plan: Plan, assignment: Assignment) -> None:
@@ -142,10 +148,9 @@ class Members:
 
 
 def _describe(checkpoint: Checkpoint) -> wire.Model:
-    spec_json = checkpoint.spec.model_dump_json()
     return wire.Model(
-        id=blake2b((checkpoint.manifest.id + spec_json).encode(), digest_size=16).hexdigest(),
-        spec_json=spec_json,
+        id=checkpoint.fingerprint + checkpoint.manifest.id,
+        spec_json=checkpoint.spec.model_dump_json(),
         manifest_json=checkpoint.manifest.model_dump_json(),
         vocabulary=checkpoint.vocabulary,
         draft=_describe(checkpoint.draft) if checkpoint.draft else None,
