@@ -43,7 +43,8 @@ def connect(
     address: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST:PORT", help=f"The coordinator. Default: FT_ADDRESS, or {DEFAULT_ADDRESS}."
+            metavar="HOST:PORT,...",
+            help=f"The coordinator, and any standby. Default: FT_ADDRESS, or {DEFAULT_ADDRESS}.",
         ),
     ] = None,
     tls_ca: Annotated[

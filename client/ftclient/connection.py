@@ -1,18 +1,18 @@
 """What the two clients share: where the cluster is, the secrets, and the errors."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import grpc
 
+from ftclient.lookout import Lookout
 from ftcluster.errors import UserError
-from ftcluster.network import Address
+from ftcluster.network import Address, open_channel
 from ftcluster.security import Tls, bearer
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
+
+Metadata = tuple[tuple[str, str], ...]
 
 
 class Error(UserError):
@@ -31,26 +31,31 @@ class Connection:
         tls_ca: str | Path | None,
         timeout_s: float | None,
     ) -> None:
-        self.address = Address.parse(address or os.environ.get("FT_ADDRESS") or DEFAULT_ADDRESS)
+        listed = address or os.environ.get("FT_ADDRESS") or DEFAULT_ADDRESS
+        self.addresses = Address.parse_list(listed)
         self.tls = Tls(ca=Path(tls_ca)) if tls_ca else None
-        metadata = bearer(api_key or os.environ.get("FT_API_KEY"))
-        self.as_client: dict[str, Any] = {"metadata": metadata, "timeout": timeout_s}
+        self.metadata = bearer(api_key or os.environ.get("FT_API_KEY"))
+        self.timeout_s = timeout_s
+        # Each connects when it is first used.
+        self.channels = {each: open_channel(each, self.tls) for each in self.addresses}
+        self.lookout = Lookout(self.channels)
 
-    def as_operator(self, cluster_token: str | None) -> dict[str, Any]:
-        token = cluster_token or os.environ.get("FT_CLUSTER_TOKEN")
-        return self.as_client | {"metadata": bearer(token)}
+    def error(self, code: grpc.StatusCode, details: str) -> Error:
+        # Only its text tells gRPC's own UNAVAILABLE from the cluster's.
+        if details.startswith(("failed to connect", "errors resolving")):
+            addresses = " or ".join(map(str, self.addresses))
+            cause = details.rpartition("last error: ")[2]
+            details = (
+                f"cannot reach {addresses}: check that ftcoord runs there, and that both "
+                f"or neither use TLS ({cause})"
+            )
+        return Error(details or code.name, code)
 
-    @contextmanager
-    def errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            code, message = error.code(), error.details() or ""
-            # Only its text tells gRPC's own UNAVAILABLE from the cluster's.
-            if message.startswith(("failed to connect", "errors resolving")):
-                cause = message.rpartition("last error: ")[2]
-                message = (
-                    f"cannot reach {self.address}: check that ftcoord runs there, and that both "
-                    f"or neither use TLS ({cause})"
-                )
-            raise Error(message or code.name, code) from None
+    def close(self) -> None:
+        self.lookout.close()
+        for channel in self.channels.values():
+            channel.close()
+
+
+def as_operator(cluster_token: str | None) -> Metadata:
+    return bearer(cluster_token or os.environ.get("FT_CLUSTER_TOKEN"))

@@ -17,6 +17,10 @@ Options = list[tuple[str, int]]
 MAX_REQUEST_BYTES = 16 << 20  # from a client, on gRPC and HTTP alike
 MAX_HOP_BYTES = (1 << 31) - 1  # between daemons, and to a client
 
+# A caller closes an idle connection before the coordinator would, which gRPC reports on the
+# caller's terminal. It may take twice this long.
+_IDLE_MS = 20_000
+
 
 class Address(NamedTuple):
     host: str
@@ -79,8 +83,7 @@ def channel_options(timeout_s: float = 60, *, patient: bool = False) -> Options:
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 400),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted pod has a new address
-        # Before the coordinator would close it, which gRPC reports on the caller's terminal.
-        ("grpc.client_idle_timeout_ms", 20_000),
+        ("grpc.client_idle_timeout_ms", _IDLE_MS),
         *keepalive(timeout_s, patient),
     ]
 
