@@ -129,11 +129,19 @@ def test_the_models_end_id_pads_an_output_that_may_not_end():
 
 
 def failure(regex, drafts, sampled, **settings):
+    """Of a row with these drafts, or else of the next row, if that takes up a position of it."""
     live = history(compiled(regex, "regex"), **settings)
-    live.extend(row := Row(1, 0, array("i", [0, *drafts]), array("i"), samples=len(sampled)))
-    for position in range(1, row.end + 1):
-        live.mask(position)
-    return live.accept(row, [SampledToken(*sample) for sample in sampled])[1]
+
+    def run(start, tokens):
+        live.extend(row := Row(1, start, tokens, array("i"), samples=len(tokens)))
+        for position in range(start + 1, row.end + 1):
+            live.mask(position)
+        return live.accept(row, [SampledToken(*sample) for sample in sampled[start:]])
+
+    count, cause = run(0, array("i", [0, *drafts]))
+    if not live.ended and live.tokens[1:].tolist() == drafts:
+        count, cause = run(count, live.tokens[count:])
+    return cause
 
 
 def test_only_what_follows_accepted_drafts_can_fail_a_sequence():

@@ -10,7 +10,7 @@ import pytest
 
 from ftcluster.drafts import DraftCache
 from ftcluster.sampling import Sampling
-from ftcluster.steps import Row, SampledToken, SequenceStart, Step
+from ftcluster.steps import NOT_FINITE, Row, SampledToken, SequenceStart, Step
 from ftworker.history import History
 from ftworker.speculation import DraftModel, Speculator
 from ftworker.speculation.lookup import look_up
@@ -137,3 +137,13 @@ def test_penalties_that_are_kept_up_equal_those_of_a_rescan(seed):
             assert len(edits) == len(ids)
             doing = {token: edit for token, edit in edits.items() if edit != (1, 0)}
             assert doing == rescanned(sampling, history.tokens[:position], 9)
+
+
+def test_a_failure_after_a_draft_token_waits_for_the_next_row():
+    history = History(SequenceStart(1, array("i", [1, 2]), 2, Sampling()))
+    broken = SampledToken(0, math.nan)
+    history.extend(row := Row(1, 1, array("i", [2, 3, 4]), array("i"), 3))
+    assert history.accept(row, [SampledToken(3, -1.0), broken, broken]) == (1, "")
+    assert history.tokens.tolist() == [1, 2, 3] and not history.ended
+    history.extend(row := Row(1, 2, array("i", [3]), array("i"), 1))
+    assert history.accept(row, [broken]) == (1, NOT_FINITE)

@@ -49,6 +49,10 @@ class History:
         first = row.end - row.samples + 1
         for position, sample in enumerate(sampled, first):
             if cause := self._failure(position, sample):
+                if position > max(first, len(self.start.history)):
+                    # The tokens before it may end the output. If not, the next row fails alike.
+                    self.rewind(position)
+                    return position - first, ""
                 self.ended = True
                 return position - first + 1, cause
             if position >= len(self.start.history):

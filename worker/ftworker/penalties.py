@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -60,12 +60,23 @@ class Penalties:
         first, last = sorted((self._counted, position))
         border = min(max(first, self._prompt_length), last)
         if self._repeats and first < border:
-            self._count(self._in_prompt, tokens[first:border], sign)
-        self._count(self._in_output, tokens[border:last], sign)
+            times = Counter(tokens[first:border])
+            self._count(self._in_prompt, self._take_new(times), sign)
+        self._count(self._in_output, Counter(tokens[border:last]), sign)
         self._counted = position
 
-    def _count(self, counts: Counter[int], tokens: Iterable[int], sign: int) -> None:
-        for token, times in Counter(tokens).items():
+    def _take_new(self, times: dict[int, int]) -> dict[int, int]:
+        """Count a prompt's ids that have no place yet, all at once. Return the others."""
+        others = {token: times.pop(token) for token in times.keys() & self._places.keys()}
+        dict.update(self._in_prompt, times)
+        self._places.update(zip(times, count(len(self._ids))))
+        self._ids.extend(times)
+        self._penalties += array("f", [self._sampling.repetition_penalty]) * len(times)
+        self._offsets += array("f", [0]) * len(times)
+        return others
+
+    def _count(self, counts: Counter[int], added: dict[int, int], sign: int) -> None:
+        for token, times in added.items():
             counts[token] += sign * times
             self._refresh(token)
 

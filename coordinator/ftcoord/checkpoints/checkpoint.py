@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ftcluster.errors import UserError
@@ -101,9 +101,26 @@ def _open_draft(
     if not drafts.is_usable(config, model):
         return None
     with drafts.named():
-        draft = open_checkpoint(drafts.settings(config), report)
-        drafts.check_vocabulary(model, tokenizer, draft.spec, draft.tokenizer)
-        return replace(draft, spec=drafts.as_draft(draft.spec), tokenizer=None, vocabulary=b"")
+        settings = drafts.settings(config)
+        repository = open_repository(settings.model, settings.revision, report)
+        reader = _reader(repository)
+        described = drafts.as_draft(_resolved(reader.describe(), settings))
+        drafts.check_vocabulary(model, tokenizer, described, _draft_tokenizer(config, reader))
+        report(f"checking the tensors of {repository}")
+        located = reader.fetch()
+        spec = drafts.as_draft(_resolved(located.spec, settings))
+        manifest = _manifest(repository, located)
+        repository.keep()
+    return Checkpoint(spec, manifest, tokenizer=None, end_ids=frozenset(), defaults={})
+
+
+def _draft_tokenizer(config: Config, draft: Reader) -> Tokenizer | None:
+    try:
+        return draft.tokenizer(config.trust_remote_code)
+    except UserError:
+        if config.tokenizer == config.model:
+            raise
+        return None  # `tokenizer` stands in for one that cannot be read, in the whole family
 
 
 def _reader(repository: Repository) -> Reader:

@@ -126,7 +126,8 @@ class Speculator:
             self._by_model.drift()
             return
         budget_s = gain / len(active) / prices.second
-        active = [each for each in active if self._catch_up(draft, each.history, budget_s)]
+        piece = DRAFT_READ_TOKENS // len(active)
+        active = [each for each in active if self._catch_up(draft, each.history, piece, budget_s)]
         lengths = [(stream.history, len(stream.history.tokens)) for stream in active]
         while active:
             began = self.clock()
@@ -150,7 +151,7 @@ class Speculator:
         gain = prices.best(held + hoped)[0] - prices.best(held)[0]
         return gain - prices.second * self._timings.of("pass")
 
-    def _catch_up(self, draft: DraftModel, history: History, saved_s: float) -> bool:
+    def _catch_up(self, draft: DraftModel, history: History, piece: int, saved_s: float) -> bool:
         """Read a piece of what it lacks, if `saved_s` a step repays that. Return if it is ready."""
         if (unread := draft.open(history)) is None:
             return False
@@ -160,7 +161,7 @@ class Speculator:
         steps = left / (1 + self._by_model.chance)
         if unread * self._timings.of("read") > steps * saved_s:
             return False
-        began, count = self.clock(), min(unread - 1, DRAFT_READ_TOKENS)
+        began, count = self.clock(), min(unread - 1, piece)
         draft.read(history, count)
         self._timings.add("read", (self.clock() - began) / count)
         return unread - count <= FREE_ROWS
