@@ -1,4 +1,4 @@
-"""Checks and times ftcluster on one idle GPU, with no network, and prints one table.
+"""Checks and times ftcluster on an idle GPU, with no network, and writes one report.
 
 Run it from the repository's root. The exit status is 1 if a check failed or was cut short.
 """
@@ -6,79 +6,77 @@ Run it from the repository's root. The exit status is 1 if a check failed or was
 import argparse
 import signal
 import sys
-import tempfile
-import time
-import traceback
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-import torch
+from benchmarks.gpu_check.report import Report
+from benchmarks.gpu_check.runner import Part, Runner
+from ftcluster import linux
 
-from benchmarks.gpu_check import kernels, serving, speed
-from benchmarks.gpu_check.table import Line, Verdict, render
-from ftcluster.errors import UserError
-
+DEVICE = Part("device", "benchmarks.gpu_check.device:describe")
 PARTS = {
-    "ops": kernels.verify_cases,
-    "serving": serving.serve_families,
-    "llama": speed.time_llama,
-    "gpt": speed.time_gpt,
-    "sanitizer": kernels.sanitize,  # last, because its time is the hardest to foresee
+    name: Part(name, f"benchmarks.gpu_check.{function}", alone)
+    for name, function, alone in [
+        ("sanitizer", "cases:sanitize", False),  # the longest, so it starts first
+        ("ops", "cases:verify_cases", False),
+        ("serving", "models:serve_families", False),
+        ("quantised", "models:serve_quantised", False),
+        ("experts", "models:serve_experts_and_latents", False),
+        ("constraints", "features:constrain", False),
+        ("long", "features:read_long_prompts", False),
+        ("moves", "changes:move_kv", False),
+        ("nccl", "changes:split_over_ranks", False),
+        ("drafts", "features:draft", True),
+        ("kernels", "kernels:time_kernels", True),
+        ("llama", "speed:time_llama", True),
+        ("gpt", "speed:time_gpt", True),
+    ]
 }
+_MOST_JOBS = 4
+_JOB_BYTES = 10 << 30  # of host memory, for up to five processes that have loaded CUDA
 
 
-class OutOfTime(BaseException):
-    """Not an Exception, so that no library's handler swallows it."""
-
-
-def run_parts(names: list[str], gpu: int | None, limit_s: float) -> Iterator[Line]:
-    """A part that fails costs one line, and the others still run."""
-
-    def interrupt(*_: object) -> None:
-        raise OutOfTime
-
-    signal.signal(signal.SIGALRM, interrupt)
-    deadline = time.monotonic() + limit_s
-    for name in names:
-        with tempfile.TemporaryDirectory(prefix="gpu_check-") as folder:
-            try:
-                signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-6))
-                yield from PARTS[name](gpu, Path(folder))
-            except OutOfTime:
-                yield Line(name, f"cut short at {limit_s:g} s: run it alone", Verdict.FAILED)
-            except Exception as error:
-                traceback.print_exc()
-                cause = str(error).partition("\n")[0][:100]
-                yield Line(name, f"{type(error).__name__}: {cause}", Verdict.FAILED)
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-def main() -> int:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--limit-s", type=float, default=450, help="for all parts together")
+    add = parser.add_argument
+    add("--only", nargs="+", choices=PARTS, metavar="PART", help=f"any of {', '.join(PARTS)}")
+    add("--report", type=Path, default=Path("gpu_check.md"), metavar="FILE")
+    add("--limit-s", type=float, default=600, help="for each part")
+    room = len(linux.usable_cores()) // 2, linux.available_memory() // _JOB_BYTES
+    jobs = max(min(*room, _MOST_JOBS), 1)
+    add("--jobs", type=int, default=jobs, help="parts at a time, of those that time nothing")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--gpu", type=int, default=0, metavar="N")
     where.add_argument("--cpu", action="store_true", help="a small run that tests this command")
     options = parser.parse_args()
+    if options.jobs < 1 or not 0 <= options.limit_s <= 86_400:
+        parser.error("--jobs must be at least 1, and --limit-s from 0 to 86400")
+    return options
 
-    gpu = None if options.cpu else options.gpu
+
+def main() -> int:
+    options = parse_options()
+    parts = [part for name, part in PARTS.items() if name in (options.only or PARTS)]
     try:
-        ops = kernels.open_ops(gpu)
-    except UserError as error:
-        parser.exit(2, f"gpu_check: {error}\n")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemons end too
-    hardware = "CPU, at toy sizes" if gpu is None else torch.cuda.get_device_name(gpu)
-    lines = [Line("Device", f"{hardware}; {ops.name} kernels; torch {torch.__version__}")]
+        report = Report(options.report, [part.name for part in (DEVICE, *parts)])
+    except OSError as error:
+        print(f"gpu_check: {options.report}: {error.strerror}; see --report", file=sys.stderr)
+        return 2
 
-    began, report = time.monotonic(), partial(print, file=sys.stderr)
-    for line in run_parts(options.only, gpu, options.limit_s):
-        report(f"{time.monotonic() - began:4.0f} s  {line.subject}")
-        lines.append(line)
-    print(render(lines))
-    return any(line.verdict is Verdict.FAILED for line in lines)
+    runner = Runner(None if options.cpu else options.gpu)
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, runner.interrupt)
+    report.add(device := runner.run(DEVICE, limit_s=300))
+    if device.failed:
+        print(f"gpu_check: {device.lines[-1].result}", file=sys.stderr)
+        return 2
+    for outcome in runner.run_all(parts, options.limit_s, options.jobs):
+        report.add(outcome)
+        verdict = "FAILED" if outcome.failed else "done"
+        print(f"{outcome.name}: {verdict} in {outcome.seconds:.0f} s", file=sys.stderr)
+    print(report.table())
+    print(f"{report.summary()} The report is in {options.report}.", file=sys.stderr)
+    return int(not report.passed)
 
 
 if __name__ == "__main__":

@@ -1,44 +1,20 @@
-"""Real daemons on one card, and transformers' opinion of what they generate."""
+"""Real daemons on the card, and their answers."""
 
+import itertools
+import random
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
+from ftcluster.v1.admin_pb2 import ClusterStatus
 from ftcluster.v1.inference_pb2 import TokenLogprob
 from tests.support.cluster import Cluster, Daemon
 
-
-class Fleet(Cluster):
-    """Its workers share the GPU, or the CPU if that is None."""
-
-    def __init__(self, gpu: int | None, folder: Path, model: Path, **settings: Any) -> None:
-        self._device = ["--cpu", "--threads=1"] if gpu is None else [f"--gpu={gpu}"]
-        super().__init__(folder, model, failure_timeout_s=60, **settings)
-
-    def __exit__(self, *failure: object) -> None:
-        with redirect_stdout(sys.stderr):  # the daemons' logs, after a failure
-            super().__exit__(*failure)
-
-    def start_worker(self, name: str) -> None:
-        command = [sys.executable, "-m", "ftworker", *self._device, f"--name={name}"]
-        command += [f"--coordinator={self.settings['cluster_listen']}", "--listen=127.0.0.1:0"]
-        self.workers[name] = Daemon(command, self.folder / f"{name}.log", {})
-
-    def wait_ready(self, stages: int | None = None) -> Any:
-        """A worker that has exited is not waited for."""
-
-        def ready(status: Any) -> bool:
-            for name, worker in self.workers.items():
-                if worker.poll() is not None:
-                    raise RuntimeError(f"{name} exited: {worker.log.splitlines()[-1:]}")
-            return bool(status.ready)
-
-        self.wait_until(ready, timeout_s=300)
-        return super().wait_ready(stages)
+_PROMPT_LENGTHS = (1, 21, 70, 300)  # the last is too long for a graph
+# A bounded cache lets several parts share the card.
+_SETTINGS = {"kv_cache_tokens": 65_536, "failure_timeout_s": 60}
 
 
 class Answer(NamedTuple):
@@ -48,17 +24,75 @@ class Answer(NamedTuple):
     sampled: Sequence[TokenLogprob]
 
 
-@torch.inference_mode()
-def worst_error(reference: Any, answers: Sequence[Answer]) -> float:
-    """How far a token's log-probability is from the reference's for it, or for its best token.
+class Fleet(Cluster):
+    """Its workers share the GPU, or the CPU if that is None. Nothing runs before `serve`."""
 
-    The reference reads the answer's own tokens, so a near tie does not spoil all that follows.
-    """
-    errors = []
-    for prompt, sampled in answers:
-        ids = torch.tensor([prompt + [sample.id for sample in sampled]], device=reference.device)
-        expected = reference(ids[:, :-1]).logits[0, len(prompt) - 1 :].float().log_softmax(1)
-        actual = expected.new_tensor([sample.logprob for sample in sampled])
-        errors += [actual - expected.gather(1, ids[:, len(prompt) :].T)[:, 0]]
-        errors += [actual - expected.amax(1)]
-    return float(torch.cat(errors).abs().max())
+    def __init__(self, gpu: int | None, folder: Path) -> None:
+        super().__init__(folder, None, **_SETTINGS)
+        self.gpu, self._usual = gpu, self.settings
+        self.cards: dict[str, int | None] = {}  # of each worker
+        self._names = (f"w{number}" for number in itertools.count())
+
+    def serve(
+        self, model: Path, stages: int = 1, cards: Sequence[int | None] = (), **settings: Any
+    ) -> ClusterStatus:
+        """Start a coordinator with these settings, and wait until it serves.
+
+        `cards` has one for each worker. By default each stage has a worker on the fleet's own.
+        """
+        if self.coordinator:
+            self.coordinator.end()
+        self._staff(list(cards or [self.gpu] * stages))
+        self.settings = self._usual | {"model": model, "stages": stages} | settings
+        self.start_coordinator()
+        return self.wait_until(self._all_have_joined, timeout_s=3600)  # the part has its own limit
+
+    def kill(self, name: str) -> None:
+        self.workers.pop(name).end()
+        del self.cards[name]
+
+    def close(self) -> None:
+        self.__exit__(None)
+        self._staff([])
+
+    def answer(self, prompt: list[int], tokens: int = 24) -> Answer:
+        return Answer(prompt, self.generate(prompt, max_new_tokens=tokens).logprobs)
+
+    def answers(self, lengths: Iterable[int] = _PROMPT_LENGTHS) -> list[Answer]:
+        """To prompts of these lengths, all at once."""
+        prompts = list(map(prompt_of, lengths))
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(self.answer, prompts))
+
+    def _staff(self, missing: list[int | None]) -> None:
+        """A worker takes long to start, so those that are on the right card stay."""
+        for name, card in list(self.cards.items()):
+            if card in missing:
+                missing.remove(card)
+            else:
+                self.kill(name)
+        for card, name in zip(missing, self._names, strict=False):
+            device = ["--cpu", "--threads=1"] if card is None else [f"--gpu={card}"]
+            command = [sys.executable, "-m", "ftworker", *device, f"--name={name}"]
+            command += [f"--coordinator={self.settings['cluster_listen']}", "--listen=127.0.0.1:0"]
+            command += [f"--cache-dir={self.folder / 'cache'}"]
+            self.workers[name] = Daemon(command, self.folder / f"{name}.log", {})
+            self.cards[name] = card
+
+    def _all_have_joined(self, status: ClusterStatus) -> bool:
+        for name, worker in self.workers.items():
+            if worker.poll() is not None:
+                last_words = worker.log.strip().rpartition("\n")[2]
+                raise RuntimeError(f"{name} exited with status {worker.returncode}: {last_words}")
+        return status.ready and len(status.workers) == len(self.workers)
+
+
+def growth(counter: str, before: ClusterStatus, after: ClusterStatus) -> list[int]:
+    """Of a WorkerStatus counter, on each worker that has a stage afterwards."""
+    then = {worker.name: getattr(worker, counter) for worker in before.workers}
+    stages = (worker for worker in after.workers if worker.HasField("stage"))
+    return [getattr(worker, counter) - then[worker.name] for worker in stages]
+
+
+def prompt_of(length: int) -> list[int]:
+    return random.Random(length).choices(range(500), k=length)

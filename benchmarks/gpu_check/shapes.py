@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ftcluster.linux import usable_cores
+from ftops.cpu import CpuOps
+from ftops.matrix import dequantise
+
 _LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
 class Shape:
-    name: str
     family: str
     dtype: torch.dtype
     sizes: dict[str, int]
@@ -22,7 +26,6 @@ class Shape:
 
 
 LLAMA_3_8B = Shape(
-    "Llama-3-8B",
     "llama",
     torch.bfloat16,
     {
@@ -44,7 +47,6 @@ LLAMA_3_8B = Shape(
     },
 )
 GPT_6_7B = Shape(
-    "GPT 6.7B",
     "gpt2",
     torch.float16,
     {"n_layer": 32, "n_embd": 4096, "n_head": 32, "vocab_size": 51200, "n_positions": 2048},
@@ -64,12 +66,13 @@ class RandomModel:
         self.config = AutoConfig.for_model(shape.family, dtype=shape.dtype, **sizes, **ids)
         self._dtype, self._device = shape.dtype, device
         generator, made = torch.Generator(device).manual_seed(0), {}
+        spread = 0.64 / self.config.hidden_size**0.5  # of a weight, so that of a logit is 0.64
         self._weights: dict[str, Tensor] = {}
         for name, weight in self._empty(torch.device("meta")).named_parameters():
             if (kind := _LAYER_NUMBER.sub(".", name)) not in made:
                 is_norm = weight.ndim == 1 and name.endswith("weight")
                 noise = torch.randn(weight.shape, generator=generator, device=device)
-                made[kind] = noise.mul_(0.01).add_(int(is_norm)).to(shape.dtype).cpu()
+                made[kind] = noise.mul_(spread).add_(int(is_norm)).to(shape.dtype).cpu()
             self._weights[name] = made[kind]
 
     @property
@@ -83,10 +86,17 @@ class RandomModel:
         return folder
 
     @torch.no_grad()
-    def in_transformers(self) -> Any:
+    def in_transformers(self, int4: bool = False) -> Any:
+        """With `int4`, the layers' matrices are rounded as a worker rounds them."""
+
+        @cache
+        def rounded(matrix: Tensor) -> Tensor:
+            return dequantise(CpuOps(len(usable_cores())).round_to_int4(matrix)).to(self._dtype)
+
         model = self._empty(self._device).eval()
         for name, weight in model.named_parameters():
-            weight.copy_(self._weights[name])
+            is_rounded = int4 and weight.ndim == 2 and _LAYER_NUMBER.search(name)
+            weight.copy_(rounded(self._weights[name]) if is_rounded else self._weights[name])
         return model
 
     def _empty(self, device: torch.device) -> Any:
