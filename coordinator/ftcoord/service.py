@@ -18,6 +18,7 @@ from ftcoord.cluster.cluster import Cluster
 from ftcoord.config import Config
 from ftcoord.engine.request import Request, Update
 from ftcoord.errors import RequestError, Unavailable
+from ftcoord.pacer import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Generation:
         self._unfinished = len(request.indexes)
         self._unread: dict[int, Update] = {}
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
+        self._turn = asyncio.Event()  # set while the reader may take what is unread
         self._call = current_call.get()
         self._token_bytes = _SAMPLED_TOKEN_BYTES + request.top_logprobs * _CANDIDATE_BYTES
         self._held = 0
@@ -82,14 +83,13 @@ class Generation:
         return self
 
     async def __anext__(self) -> Update:
-        while not self._unread:
-            if self._error:
-                raise self._error
-            if not self._unfinished:
-                raise StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
+        if self._unfinished:
+            await self._turn.wait()
+        if not self._unread:
+            raise self._error or StopAsyncIteration
         update = self._unread.pop(next(iter(self._unread)))
+        if not self._unread:
+            self._turn.clear()
         size = len(update.sampled) * self._token_bytes
         self._held -= size
         self._call.free_on_write(size)
@@ -100,20 +100,23 @@ class Generation:
         self._call.hold(size)
 
     def _receive(self, update: Update | RequestError) -> None:
-        # A turn later, so that the next step is on its way before this token is written out.
-        asyncio.get_running_loop().call_soon(self._news.set)
         record = self._record
         if isinstance(update, RequestError):
             self._error, record.outcome = update, "failed"
             update.accepted = True
             self._close()
+            self._wake()
             return
         if record.first_token_s is None:
             record.first_token_s = time.monotonic() - self._began
             record.cached_tokens = update.cached_tokens
-        record.new_tokens += len(update.sampled)
-        self._service.tokens_generated += len(update.sampled)
-        self._hold((len(update.sampled) + len(update.prompt_logprobs)) * self._token_bytes)
+            self._wake()
+        elif not self._unread:
+            self._service.pacer.add(self._turn.set)
+        tokens = len(update.sampled)
+        record.new_tokens += tokens
+        self._service.tokens_generated += tokens
+        self._hold((tokens + len(update.prompt_logprobs)) * self._token_bytes)
         # The engine never waits for a reader. What a slow one has not read is merged.
         if (earlier := self._unread.setdefault(update.index, update)) is not update:
             earlier.extend(update)
@@ -122,6 +125,11 @@ class Generation:
         if not self._unfinished:
             record.outcome = "finished"
             self._close()
+            self._wake()
+
+    def _wake(self) -> None:
+        """The first token and the end skip the pacer's queue. Only the next step goes before."""
+        asyncio.get_running_loop().call_soon(self._turn.set)
 
     def _close(self) -> None:
         record, self._unfinished = self._record, 0
@@ -150,6 +158,7 @@ class Service:
         self.refusals = Counter[str]()  # by reason
         memory = config.max_client_memory or linux.available_memory() // 4
         self.calls = Calls(memory, config.client_timeout_s)
+        self.pacer = Pacer()
         self.observers: list[Callable[[RequestRecord], None]] = []  # told when a request ends
 
     @property
