@@ -20,6 +20,8 @@ _Identity = tuple[int, torch.Size]
 # Joins kernels, their arguments and the places of their variables into one native function.
 Chain = Callable[..., Callable[[Any], None]]
 
+_FEW_TOKENS = 8  # for a step this small, allocating its buffers anew would show in its time
+
 
 class UnknownTensor(Exception):
     pass
@@ -36,6 +38,11 @@ class _Call(NamedTuple):
         for place, variable in self.variables:
             arguments[place] = tensors[variable]
         self.function(*arguments)
+
+
+class _Buffers(NamedTuple):
+    tensors: list[Tensor]
+    handles: list[tvm_ffi.Tensor]  # the same, as the kernels take them
 
 
 class Tape:
@@ -55,6 +62,7 @@ class Tape:
         self._input_count = len(inputs)
         self._buffers: list[tuple[int, ...]] = []  # the shape of a row
         self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        self._kept: dict[int, _Buffers] = {}  # by the number of tokens
 
     def empty(self, *shape: int) -> Tensor:
         """A buffer is lent again once its tensor is dropped, so a few serve all the layers."""
@@ -89,15 +97,29 @@ class Tape:
                 self._steps += calls
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
-        tokens = len(inputs[0])
-        tensors = [*inputs, *(torch.empty(tokens, *row) for row in self._buffers)]
-        handles = tvm_ffi.Array(map(tvm_ffi.from_dlpack, tensors))
+        """The result is the caller's to keep."""
+        buffers, result = self._buffers_for(inputs[0].shape[0]), self._result
+        tensors = [*inputs, *buffers.tensors]
+        handles = [*map(tvm_ffi.from_dlpack, inputs), *buffers.handles]
+        if result >= len(inputs):
+            tensors[result] = torch.empty(tensors[result].shape)
+            handles[result] = tvm_ffi.from_dlpack(tensors[result])
+        variables = tvm_ffi.Array(handles)
         for step in self._steps:
             if isinstance(step, _Call):
                 step.make(tensors)
             else:
-                step(handles)
-        return tensors[self._result]
+                step(variables)
+        return tensors[result]
+
+    def _buffers_for(self, tokens: int) -> _Buffers:
+        if buffers := self._kept.get(tokens):
+            return buffers
+        tensors = [torch.empty(tokens, *row) for row in self._buffers]
+        buffers = _Buffers(tensors, [tvm_ffi.from_dlpack(tensor) for tensor in tensors])
+        if tokens <= _FEW_TOKENS:
+            self._kept[tokens] = buffers
+        return buffers
 
     def _note(self, function: Callable[..., object], given: Sequence[Any], kernel: bool) -> _Call:
         call = _Call(function, list(given), [], kernel)

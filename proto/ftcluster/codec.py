@@ -1,9 +1,10 @@
 """Steps and their results as protobuf messages. Decoding checks that the parts add up."""
 
 import json
+import struct
 from array import array
 from importlib.metadata import version
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -28,7 +29,7 @@ _START_FIELDS = (
     "longest",
 )
 _SAMPLING = TypeAdapter(Sampling)
-# numpy has no bfloat16, so int16 holds its bits.
+_ROW, _COPY = struct.Struct("=10q"), struct.Struct("=2i")
 _ACTIVATION_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.int16}
 _ACTIVATION_NAMES = {held: name for name, held in _ACTIVATION_TYPES.items()}
 
@@ -49,11 +50,10 @@ def decode_role(role: wire.Role) -> Role:
 def encode_step(step: Step) -> wire.Step:
     """All but the activations' values, which travel beside the message as they are."""
     rows, activations = step.rows, step.activations
-    heads = [(r.sequence, r.start, len(r.tokens), *r[4:]) for r in rows]
     return wire.Step(
         epoch=step.epoch,
         number=step.number,
-        rows=array("q", chain.from_iterable(heads)).tobytes(),
+        rows=b"".join([_ROW.pack(r.sequence, r.start, len(r.tokens), *r[4:]) for r in rows]),
         tokens=b"".join([row.tokens for row in rows]),
         blocks=b"".join([row.blocks for row in rows]),
         copies=_encode_copies(step.copies),
@@ -66,8 +66,9 @@ def encode_step(step: Step) -> wire.Step:
 
 def decode_step(message: wire.Step, payload: bytes | memoryview = b"") -> Step:
     try:
-        heads = np.frombuffer(message.rows, np.int64).reshape(-1, 10).tolist()
-        copies, state_copies = map(_decode_copies, (message.copies, message.state_copies))
+        heads = _ROW.iter_unpack(message.rows)
+        copies = list(_COPY.iter_unpack(message.copies))
+        state_copies = list(_COPY.iter_unpack(message.state_copies))
         tokens, blocks = array("i", message.tokens), array("i", message.blocks)
         starts = [_decode_start(start) for start in message.starts]
         activations = None
@@ -79,7 +80,7 @@ def decode_step(message: wire.Step, payload: bytes | memoryview = b"") -> Step:
         raise MalformedStep("the activations are of an unknown type") from None
     except ValidationError:
         raise MalformedStep("the sampling settings cannot be read") from None
-    except ValueError as error:
+    except (ValueError, struct.error) as error:
         raise MalformedStep(f"an array has the wrong size: {error}") from None
 
     rows, token, block = [], 0, 0
@@ -96,11 +97,6 @@ def decode_step(message: wire.Step, payload: bytes | memoryview = b"") -> Step:
 
 def _encode_copies(copies: list[tuple[int, int]]) -> bytes:
     return array("i", chain.from_iterable(copies)).tobytes()
-
-
-def _decode_copies(data: bytes) -> list[tuple[int, int]]:
-    pairs = np.frombuffer(data, np.int32).reshape(-1, 2).tolist()
-    return [(source, target) for source, target in pairs]
 
 
 def _encode_start(start: SequenceStart) -> wire.SequenceStart:
@@ -145,13 +141,17 @@ def encode_result(result: StepResult) -> wire.StepResult:
 
 
 def decode_result(message: wire.StepResult) -> StepResult:
-    candidates = map(Candidate, message.tokens, message.logprobs)
-    scores, heads = iter(message.branch_scores), iter(message.sampled)
+    # A slice is a list, which is several times quicker to go through than the field itself.
+    pairs = zip(message.tokens[:], message.logprobs[:], strict=True)
+    candidates = starmap(Candidate, pairs)
+    scores, heads = iter(message.branch_scores[:]), iter(message.sampled[:])
     sampled: dict[int, list[SampledToken]] = {}
     for sequence, top_count, branch_count in zip(heads, heads, heads, strict=True):
-        chosen = next(candidates)
-        top = tuple(islice(candidates, top_count))
-        branches = tuple(zip(islice(candidates, branch_count), scores, strict=False))
-        sampled.setdefault(sequence, []).append(SampledToken(*chosen, top, branches))
+        sample = SampledToken(*next(pairs))
+        if top_count or branch_count:
+            top = tuple(islice(candidates, top_count))
+            branches = tuple(zip(islice(candidates, branch_count), scores, strict=False))
+            sample = SampledToken(sample.token, sample.logprob, top, branches)
+        sampled.setdefault(sequence, []).append(sample)
     drafts = {sequence: array("i", data) for sequence, data in message.drafts.items()}
     return StepResult(message.epoch, message.number, sampled, dict(message.errors), drafts)

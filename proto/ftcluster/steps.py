@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from ftcluster.sampling import Sampling
 
-Activations = NDArray[np.float32]  # the residual stream: [tokens of all rows, spec.stream_size]
+# The residual stream: [tokens of all rows, spec.stream_size]. int16 holds the bits of bfloat16.
+Activations = NDArray[np.float32 | np.float16 | np.int16]
 
 # The one error in a StepResult that is no fault of the request.
 NOT_FINITE = (

@@ -91,3 +91,12 @@ def test_activations_that_are_cut_short_or_of_another_type_are_refused():
     message.activation_type = "int32"
     with pytest.raises(codec.MalformedStep, match="unknown type"):
         receive(message, whole)
+
+
+@pytest.mark.parametrize("token", [VOCABULARY, -1])
+def test_one_bad_token_among_thousands_is_found(token):
+    history = array("i", [VOCABULARY - 1] * 5000)
+    send(with_start(history=history))
+    history[4321] = token
+    with pytest.raises(codec.MalformedStep, match="unknown token"):
+        send(with_start(history=history))

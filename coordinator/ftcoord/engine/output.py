@@ -30,14 +30,13 @@ class Output:
         """Write one more token, what it says, and the finish that it may bring, into `update`."""
         request = self._request
         self._length += 1
-        self._latest = latest = (*self._latest, sample.token)[-self._reach :]
+        if request.stop_ids:
+            self._latest = (*self._latest, sample.token)[-self._reach :]
         update.sampled.append(sample)
         may_stop = self._length > request.min_new_tokens
         if may_stop and sample.token in request.end_ids:
             update.finish = Finish.END_ID
-        elif may_stop and any(
-            ids[-1] == sample.token and latest[-len(ids) :] == ids for ids in request.stop_ids
-        ):
+        elif may_stop and request.stop_ids and self._ends_in_stop_ids():
             update.finish = Finish.STOP
         elif self._length >= limit:
             update.finish = Finish.LENGTH
@@ -45,6 +44,10 @@ class Output:
         if self._detokenizer:
             new = "" if update.finish is Finish.END_ID else self._detokenizer.step(sample.token)
             self._say(new + self._detokenizer.flush() if update.finish else new, may_stop, update)
+
+    def _ends_in_stop_ids(self) -> bool:
+        latest, stops = self._latest, self._request.stop_ids
+        return any(ids[-1] == latest[-1] and latest[-len(ids) :] == ids for ids in stops)
 
     def _say(self, new: str, may_stop: bool, update: Update) -> None:
         last, parser = update.finish is not None, self._parser
@@ -68,6 +71,10 @@ class Output:
 
     def _show(self, new: str, may_stop: bool, update: Update) -> None:
         text, stops = self._held + new, self._request.stop
+        if not stops:
+            if text:
+                update.events.append(Text(text))
+            return
         # A stop string that was complete before `new` was held off, and stays so.
         found = [
             (at + len(stop), at, stop)
@@ -79,7 +86,7 @@ class Output:
             update.finish = Finish.STOP
             self._held = text[:shown]
         else:
-            shown = min((_unfinished(stop, text) for stop in stops), default=len(text))
+            shown = min(_unfinished(stop, text) for stop in stops)
             self._held = text
         self._release(shown, update)
 
