@@ -19,20 +19,31 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import grpc
 import psutil
 
-from tests.support.cluster import Cluster
+import ftclient
+from tests.support.cluster import wait_for
 from tests.support.slow_link import SlowLink
-from tests.support.streams import together, transcript, varied_requests
+from tests.support.standby import Pair
+from tests.support.streams import transcript, varied_requests
 
-KINDS = ("kill", "freeze", "SIGTERM", "drain", "flap", "slow link", "join")
+OF_WORKERS = ("kill", "freeze", "SIGTERM", "drain", "flap", "slow link", "join")
+OF_COORDINATORS = ("kill a coordinator", "freeze a coordinator", "SIGTERM a coordinator")
+KINDS = (*OF_WORKERS, *OF_COORDINATORS, *OF_WORKERS)  # the first in this order, and then drawn
 STREAMS, WORKERS, TIMEOUT_S = 16, 5, 1
 
 
 def mixed_requests():
-    extras = itertools.cycle([{}, {}, {}, {"n": 2}, {}, {"beam_width": 2, "sampling": {}}])
-    return [request | next(extras) for request in varied_requests(48, new_tokens=40)]
+    """Each is the arguments of Client.stream."""
+    extras = [{}, {"stop": ["e ", "th"]}, {"frequency_penalty": 0.5}, {"n": 2}, {"beam_width": 2}]
+    extras += [{}, {"regex": "[a-m ]{400}", "ignore_eos": False}]
+    requests = []
+    for request, extra in zip(varied_requests(48, new_tokens=40), itertools.cycle(extras)):
+        sampling = request.pop("sampling") or {"temperature": 0}
+        if "beam_width" in extra:
+            sampling = {}
+        requests.append(request | sampling | {"logprobs": True, "ignore_eos": True} | extra)
+    return requests
 
 
 def run_worker(arguments, log):
@@ -47,16 +58,17 @@ def run_worker(arguments, log):
 class Outcome:
     faults: Counter = field(default_factory=Counter)
     streams: int = 0
+    messages: int = 0
     wrong: list = field(default_factory=list)
     failovers: int = 0
-    resident_mb: list = field(default_factory=list)  # the coordinator's, through the run
+    resident_mb: list = field(default_factory=list)  # the larger coordinator's, through the run
 
 
 class Workers:
     """They are forked from a process that has imported torch, so that one starts at once."""
 
-    def __init__(self, cluster, rng):
-        self._cluster, self._rng, self._numbers = cluster, rng, itertools.count()
+    def __init__(self, pair, rng):
+        self._pair, self._rng, self._numbers = pair, rng, itertools.count()
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["ftworker.daemon", "ftworker.cli", __name__])
         self.processes, self.links = {}, {}
@@ -67,9 +79,9 @@ class Workers:
         link = self.links[name] = SlowLink()
         arguments = [
             *("--cpu", "--threads=1", "--memory=64MiB", f"--name={name}", *link.flags),
-            f"--coordinator={self._cluster.settings['cluster_listen']}",
+            self._pair.flag,
         ]
-        log = self._cluster.folder / "workers.log"
+        log = self._pair.folder / "workers.log"
         self.processes[name] = self._context.Process(target=run_worker, args=[arguments, log])
         self.processes[name].start()
 
@@ -89,6 +101,9 @@ class Workers:
         while len(self.processes) < WORKERS:
             self.start()
 
+    def wait_for(self, condition):
+        return wait_for(lambda: self.supervise() or condition())
+
     def signal(self, name, number):
         if (process := self.processes.get(name)) and process.is_alive():
             os.kill(process.pid, number)
@@ -99,11 +114,11 @@ class Workers:
         self.signal(name, signal.SIGCONT)
 
 
-def disturb(cluster, workers, rng, kind):
+def disturb_worker(client, workers, rng, kind):
     """Most faults hit a worker that has a stage."""
-    status = cluster.wait_until(lambda status: workers.supervise() or status.workers)
-    placed = [worker for worker in status.workers if worker.HasField("stage")]
-    name = rng.choice(placed if placed and rng.random() < 0.85 else status.workers).name
+    members = workers.wait_for(lambda: client.status().workers)
+    placed = [worker for worker in members if worker.HasField("stage")]
+    name = rng.choice(placed if placed and rng.random() < 0.85 else members).name
     if kind == "kill":
         workers.signal(name, signal.SIGKILL)
     elif kind == "SIGTERM":
@@ -115,8 +130,8 @@ def disturb(cluster, workers, rng, kind):
             workers.freeze(name, 1.2 * TIMEOUT_S)
             time.sleep(0.2)
     elif kind == "drain":
-        with suppress(grpc.RpcError):  # it may be refused, or be gone already
-            cluster.drain(name)
+        with suppress(ftclient.Error):  # it may be refused, or be gone already
+            client.drain(name)
     elif kind == "join":
         workers.start()
     elif link := workers.links.get(name):
@@ -124,57 +139,81 @@ def disturb(cluster, workers, rng, kind):
         threading.Timer(2, setattr, [link, "bits_per_s", None]).start()
 
 
+def disturb_coordinator(pair, workers, rng, kind):
+    """Most faults hit the one with the workers, and none both. Return the failovers it forgets."""
+    pair.wait_open()
+    standby, active = sorted(pair.clusters, key=lambda cluster: len(cluster.status().workers))
+    victim = active if rng.random() < 0.85 else standby
+    process, failovers = victim.coordinator, victim.status().failovers
+    if kind == "freeze a coordinator":
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(rng.uniform(0.2, 3) * TIMEOUT_S)
+        process.send_signal(signal.SIGCONT)
+        return 0
+    process.send_signal(signal.SIGKILL if kind == "kill a coordinator" else signal.SIGTERM)
+    workers.wait_for(lambda: process.poll() is not None)
+    victim.start_coordinator()
+    return failovers
+
+
 def soak(folder, model, faults, seed=0):
-    rng, requests, outcome, done = (
-        random.Random(seed),
-        mixed_requests(),
-        Outcome(),
-        threading.Event(),
-    )
+    rng, requests = random.Random(seed), mixed_requests()
+    outcome, done = Outcome(), threading.Event()
     settings = {"stages": 2, "replicas": 2, "failure_timeout_s": TIMEOUT_S, "kv_cache_tokens": 2048}
+
+    def responses(request):
+        for response in client.stream(**request):
+            outcome.messages += 1
+            yield response
 
     def stream(number):
         picks = random.Random(number)
         while not done.is_set():
             index = picks.randrange(len(requests))
             try:
-                if transcript(cluster.stream(**requests[index])) != expected[index]:
+                if transcript(responses(requests[index])) != expected[index]:
                     outcome.wrong.append(f"request {index} changed")
-            except grpc.RpcError as error:
-                outcome.wrong.append(f"request {index}: {error.details()}")
+            except ftclient.Error as error:
+                outcome.wrong.append(f"request {index}: {error.code.name}: {error}")
             outcome.streams += 1
 
-    with Cluster(folder, model, wait=False, **settings) as cluster:
-        workers, coordinator = Workers(cluster, rng), psutil.Process(cluster.coordinator.pid)
+    def disturb(count):
+        kind = KINDS[count] if count < len(KINDS) else rng.choice(KINDS)
+        if kind in OF_WORKERS:
+            disturb_worker(client, workers, rng, kind)
+        else:
+            outcome.failovers += disturb_coordinator(pair, workers, rng, kind)
+        outcome.faults[kind] += 1
+        if count % 3 == 2 or rng.random() < 0.5:  # or the next comes at once
+            enough = outcome.messages + 4 * STREAMS
+            workers.wait_for(lambda: outcome.messages > enough)
+        if count % max(1, faults // 5) == 0:
+            processes = [psutil.Process(cluster.coordinator.pid) for cluster in pair.clusters]
+            outcome.resident_mb.append(max(each.memory_info().rss for each in processes) >> 20)
+
+    with (
+        Pair(folder, model, **settings) as pair,
+        ftclient.Client(pair.address, timeout_s=240) as client,
+        ThreadPoolExecutor(STREAMS) as pool,
+    ):
+        workers = Workers(pair, rng)
         try:
-            cluster.wait_until(lambda status: workers.supervise() or status.ready)
-            expected = together(cluster, requests)
-            with ThreadPoolExecutor(STREAMS) as pool:
-                clients = [pool.submit(stream, number) for number in range(STREAMS)]
-                try:
-                    for count in range(faults):
-                        kind = KINDS[count % len(KINDS)] if count < 14 else rng.choice(KINDS)
-                        disturb(cluster, workers, rng, kind)
-                        outcome.faults[kind] += 1
-                        if count % 3 == 2 or rng.random() < 0.5:  # or the next comes at once
-                            wait_for_tokens(cluster, workers)
-                        if count % max(1, faults // 5) == 0:
-                            outcome.resident_mb.append(coordinator.memory_info().rss >> 20)
-                finally:
-                    done.set()
-                cluster.wait_until(lambda _: workers.supervise() or all(c.done() for c in clients))
-                for client in clients:
-                    client.result()
-            outcome.failovers = cluster.wait_clean().failovers
+            workers.wait_for(lambda: client.status().ready)
+            expected = list(pool.map(transcript, map(responses, requests)))
+            streams = [pool.submit(stream, number) for number in range(STREAMS)]
+            for count in range(faults):
+                disturb(count)
+            done.set()
+            workers.wait_for(lambda: all(each.done() for each in streams))
+            for each in streams:
+                each.result()
+            outcome.failovers += sum(cluster.wait_clean().failovers for cluster in pair.clusters)
         finally:
+            done.set()
+            client.close()  # which ends any stream that still waits
             for name in list(workers.processes):
                 workers.end(name)
     return outcome
-
-
-def wait_for_tokens(cluster, workers):
-    enough = cluster.status().tokens_generated + 4 * STREAMS
-    cluster.wait_until(lambda status: workers.supervise() or status.tokens_generated > enough)
 
 
 def main():
@@ -189,7 +228,7 @@ def main():
     model = tiny_checkpoint("llama", folder / "model")
     outcome = soak(folder, model, options.faults, options.seed)
     print(*outcome.wrong, f"faults: {dict(outcome.faults)}", sep="\n")
-    print(f"the coordinator's resident MiB through the run: {outcome.resident_mb}")
+    print(f"the larger coordinator's resident MiB through the run: {outcome.resident_mb}")
     print(
         f"{outcome.streams} streams and {outcome.failovers} failovers in "
         f"{time.monotonic() - began:.0f} s: {len(outcome.wrong)} lost or changed"

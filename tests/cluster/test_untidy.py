@@ -90,5 +90,5 @@ def test_all_that_was_accepted_ends_when_every_worker_gets_sigterm(tmp_path, tin
 
 
 def test_a_short_soak(tmp_path, tiny_llama):
-    outcome = soak(tmp_path, tiny_llama, faults=28)
+    outcome = soak(tmp_path, tiny_llama, faults=17)
     assert outcome.streams > 16 and not outcome.wrong
