@@ -1,10 +1,10 @@
 """SIMULATED: what the host's work would cost beside a GPU, measured with a device that sleeps.
 
-    python benchmarks/stand_in.py [--step-ms 5] [--streams 256] [--tokens 1000]
+    python benchmarks/stand_in.py [--step-ms 5] [--stages 1] [--streams 256] [--tokens 1000]
 
-The daemons, their sockets and the model's tokenizer are real. The one stage is stand_in_worker.py,
-whose steps take as long as an H100 would need to read a model of 8B in bfloat16. The host's work
-inside a real step, which is to index its rows and launch its kernels, is not measured.
+The daemons, their sockets and the model's tokenizer are real. Each stage is stand_in_worker.py,
+and together they take as long as an H100 would need to read a model of 8B in bfloat16. The host's
+work inside a real step, which is to index its rows and launch its kernels, is not measured.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -45,21 +45,22 @@ def stand_in_cluster(options: argparse.Namespace) -> Iterator[Ours]:
     script = Path(__file__).with_name("stand_in_worker.py")
     command = [sys.executable, script, "--cpu", "--threads=1", f"--coordinator={address}"]
     command += [f"--listen={HOST}:0", "--memory=1024GiB"]  # its KV cache is never touched
-    env = os.environ | {"STEP_MS": str(options.step_ms)}
+    env = os.environ | {"STEP_MS": str(options.step_ms / options.stages)}
     context = 64 + options.tokens
     settings = [
         f"cluster_listen={address}",
         "local_workers=0",
+        f"stages={options.stages}",
         "speculation=false",
         f"max_running={options.streams}",
         f"kv_cache_tokens={options.streams * context}",
     ]
-    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as worker:
-        try:
-            with Ours(options, *settings) as ours:
-                yield ours
-        finally:
-            worker.kill()
+    with ExitStack() as stack:
+        for _ in range(options.stages):
+            worker = subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL)
+            stack.callback(worker.wait)
+            stack.callback(worker.kill)
+        yield stack.enter_context(Ours(options, *settings))
 
 
 def over_grpc(channel: grpc.aio.Channel) -> Stream:
@@ -148,7 +149,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_cluster_options(parser)
     parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--step-ms", type=float, default=5)
+    parser.add_argument("--step-ms", type=float, default=5, help="through all the stages")
+    parser.add_argument("--stages", type=int, default=1)
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=1000, help="of each stream; at least 2")
     parser.add_argument("--rounds", type=int, default=3)

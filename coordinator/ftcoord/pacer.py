@@ -1,6 +1,6 @@
 """Keeps the writing of answers from holding up the steps.
 
-A message to a client costs ten times as much as a token costs the engine. If every stream wrote
+A message to a client costs several times as much as a token costs the engine. If every stream wrote
 each token as it came, a large batch would leave the devices waiting for the coordinator. So streams
 take turns, at a bounded rate, and tokens that arrive while one waits join its next message.
 """
