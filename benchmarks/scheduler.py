@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 
 from ftcluster import codec
 from ftcluster.steps import SampledToken, Step, StepResult
+from ftcoord.engine.blocks import BlockPool
 from ftcoord.engine.engine import Engine, Policy
 from ftcoord.engine.pipeline import Pipeline
 from ftcoord.engine.request import Request, Update
@@ -26,7 +27,8 @@ rng = random.Random(0)
 
 def engine_of(stages: int) -> Engine:
     engine = Engine(Policy(256, 10**6, prefix_cache=True, speculation=True), CONTEXT)
-    engine.start(Pipeline(1, stages, 1 << 15, CONTEXT, step_tokens=512, overhead_tokens=64))
+    pipeline = Pipeline(1, stages, CONTEXT, step_tokens=512, overhead_tokens=64)
+    engine.start(pipeline, BlockPool(1 << 15))
     return engine
 
 

@@ -84,6 +84,8 @@ def _load(status: pb.ClusterStatus, earlier: Earlier | None) -> Text:
         f"context {status.max_context}",
         f"failovers {status.failovers}",
     ]
+    if status.kv_blocks_mirrored:
+        facts.insert(3, f"mirrored {status.kv_blocks_mirrored / status.kv_blocks_full:.0%}")
     if earlier:
         speed = earlier.rate(status.tokens_generated, earlier.status.tokens_generated)
         facts.insert(0, f"{speed:.1f} tokens/s")

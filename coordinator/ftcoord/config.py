@@ -167,6 +167,15 @@ def _replicas(value: object) -> Literal["auto"] | int:
     raise ValueError("write auto, or a number from 1")
 
 
+def _mirror(value: object) -> Literal["auto"] | bool:
+    if value == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("write auto, true or false") from None
+
+
 class Config(Section):
     """A cluster's settings. docs/configuration.md explains each."""
 
@@ -201,6 +210,8 @@ class Config(Section):
     client_timeout_s: Seconds = 90  # longer than clients and proxies keep an idle connection
     prefix_cache: bool = True
     speculation: bool = True
+    kv_mirror: Annotated[Literal["auto"] | bool, PlainValidator(_mirror)] = "auto"
+    kv_mirror_share: Annotated[float, Field(ge=0, le=1)] = 0.2
     failure_timeout_s: Seconds = 5
     recovery_timeout_s: Seconds = 120
 

@@ -127,6 +127,9 @@ class CpuOps(Ops):
         planes = codes, scales.float(), minimums.float(), factors, offsets
         return Quantised(INT4, inputs, *(plane.numpy() for plane in planes))
 
+    def cache_interleave(self, dtype: torch.dtype) -> int:
+        return 2 if (self.name, dtype) == ("avx512", torch.bfloat16) else 1  # see cache.h
+
     def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # In small pages, so that the cache takes up only as much memory as has been used.
         memory = self._library.allocate(math.prod(shape) * dtype.itemsize, False)

@@ -216,10 +216,18 @@ class Ops(ABC):
         """One layer's KV cache, [blocks, kinds, kv_heads, BLOCK_TOKENS * head_size].
 
         The kinds are keys and values, or for latents only keys. The order within the last axis is
-        the back end's own. Slots that a sequence has not written may hold anything, NaN included,
-        and must not touch its results.
+        as `cache_interleave` says. Slots that a sequence has not written may hold anything, NaN
+        included, and must not touch its results.
         """
         return self._reserve((blocks, kinds, kv_heads, BLOCK_TOKENS * head_size), dtype)
+
+    def cache_interleave(self, dtype: torch.dtype) -> int:
+        """The order within a head's block, which another back end must know to take it over.
+
+        With 0, keys and values are [token][channel]. With any other n, keys are
+        [channel / n][token][n], and values [token / n][channel][n].
+        """
+        return 0
 
     def new_states(self, slots: int, size: int) -> Tensor:
         """One recurrent layer's states. They too may hold anything, in the back end's own order."""

@@ -1,7 +1,8 @@
-"""Simulated workers: the real stage logic and codec, behind queues that a seed controls.
+"""Simulated workers: the real stage logic, KV store and codec, behind queues that a seed controls.
 
 Each queue keeps its own order, as a stream does. Which queue moves next is random, and each has
-its own random pace, so Stops overtake steps, trail them, and arrive in the middle of one.
+its own random pace, so Stops overtake steps, trail them, and arrive in the middle of one. A copy
+of KV blocks is read and written piece by piece, with anything else in between.
 """
 
 from collections import defaultdict, deque
@@ -13,9 +14,11 @@ from ftcluster.steps import StepResult
 from ftcoord.engine.deadlines import Pulse
 from ftcoord.engine.layout import Worker
 from ftcoord.engine.pipeline import largest_step
+from ftworker.kv.store import KvStore
 from ftworker.stage import Counters, Stage
 from ftworker.validation import Bounds, check_step
-from tests.engine.symbolic import Crash, SymbolicCompute, make_speculator
+from tests.engine.symbolic import Crash, make_speculator
+from tests.engine.symbolic_kv import StoredCompute, make_store
 
 STEP_S = 0.01
 
@@ -34,6 +37,7 @@ class Process:
     """One joining of a worker's daemon."""
 
     worker: Worker
+    store: KvStore
     counters: Counters = field(default_factory=Counters)
     alive: bool = True
     hung: bool = False
@@ -43,17 +47,22 @@ class Process:
     epoch: int = 0
     received: int = 0
     stage: Stage | None = None
+    compute: StoredCompute | None = None
     bounds: Bounds | None = None
     next: Worker | None = None
     link_up: bool = True
 
 
 class Fleet:
-    """Carries out the control's orders. With `on_wire`, steps and results pass the codec."""
+    """Carries out the control's orders. With `on_wire`, steps and results pass the codec.
 
-    def __init__(self, rng, spec, max_running, *, stage_type=Stage, on_wire=True):
+    `damage` is the chance that a piece of a copy fails its checksum.
+    """
+
+    def __init__(self, rng, spec, max_running, *, stage_type=Stage, on_wire=True, damage=0):
         self.random, self.spec, self.max_running = rng, spec, max_running
-        self.stage_type, self.on_wire = stage_type, on_wire
+        self.stage_type, self.on_wire, self.damage = stage_type, on_wire, damage
+        self.host_bytes = 1 << 30
         self.control = None
         self.now = 0.0
         self.processes, self.defects, self.refused_drains = {}, {}, []
@@ -94,8 +103,9 @@ class Fleet:
         return [p for worker in self.control.roster.workers if (p := self.processes[worker]).alive]
 
     def start(self, name, capacity, holds=None):
-        worker = Worker(name, capacity, holds=holds)
-        self.processes[worker] = Process(worker)
+        worker = Worker(name, capacity, holds=holds, host=name, host_bytes=self.host_bytes)
+        store = make_store(self.spec, like_a_cpu=self.random.random() < 0.5)
+        self.processes[worker] = Process(worker, store)
         self.post(("up", worker), partial(self._join, worker))
 
     def kill(self, process, *, restart, capacity=None):
@@ -131,10 +141,36 @@ class Fleet:
         self._order(assignment.worker, prepare)
 
     def assign(self, plan, assignment):
-        self._order(assignment.worker, self._compute, self._load, plan, assignment, plan.blocks)
+        def assign(process, *sizes):
+            kept = process.store.take_up(plan.replica, assignment.role)
+            self._compute(process, self._load, plan, assignment, kept, *sizes)
+
+        self._order(assignment.worker, assign, plan.blocks, plan.generations)
 
     def release(self, worker):
+        self._order(worker, lambda process: process.store.release())
         self._order(worker, self._compute, lambda process: setattr(process, "epoch", 0))
+
+    def warm(self, worker, *, load):
+        assert not (worker.holds or worker in self.control.plans)
+
+    def fetch(self, worker, source, fetch):
+        self._order(worker, self._fetch, self.processes[source], fetch)
+
+    def forget(self, worker, *copies):
+        self._order(worker, lambda process: process.store.forget(*copies))
+
+    def seal(self, workers, *blocks):
+        for worker in workers:
+            self._order(worker, lambda process: process.store.seal(*blocks))
+
+    def restore(self, workers, epoch, generations):
+        def restore(process):
+            kept = process.compute.restore(epoch, generations)
+            self._tell(process, partial(self.control.restored, process.worker, epoch, kept))
+
+        for worker in workers:
+            self._order(worker, self._compute, restore)
 
     def dismiss(self, worker):
         self._order(worker, lambda process: setattr(process, "alive", False))
@@ -198,13 +234,14 @@ class Fleet:
             self.kill(process, restart=True)
         return False
 
-    def _load(self, process, plan, assignment, blocks):
+    def _load(self, process, plan, assignment, kept, blocks, generations):
         if not self._works(process, "load"):
             return
+        kept.reopen(blocks, generations)
         later, placement = plan.layout.groups[assignment.stage + 1 :], plan.layout.placement
         process.epoch, process.received, process.link_up = plan.epoch, 0, True
         process.next = later[0][0] if later else None
-        compute = SymbolicCompute(self.spec)
+        compute = process.compute = StoredCompute(self.spec, kept, assignment.role.layers, blocks)
         process.stage = self.stage_type(
             compute, process.counters, last=not later, speculator=make_speculator(self.random)
         )
@@ -219,6 +256,25 @@ class Fleet:
         )
         answer = partial(self.control.assigned, process.worker, plan.epoch, blocks)
         self._tell(process, answer)
+
+    def _fetch(self, process, source, fetch):
+        arrival, pieces = process.store.expect(fetch), source.store.read(fetch)
+        link = "copy", (source.worker, process.worker)
+
+        def read():
+            if not source.alive or self.random.random() < self.damage:
+                self._tell(process, partial(self.control.fetched, fetch.id, failed=True))
+            elif piece := next(pieces, None):
+                self.post(link, partial(write, piece))
+            else:
+                self._tell(process, partial(self.control.fetched, fetch.id, failed=False))
+
+        def write(piece):
+            if process.alive:
+                arrival.write(piece)
+                read()
+
+        self.post(link, read)
 
     def _receive(self, process, step):
         if step.epoch == process.epoch:

@@ -1,7 +1,10 @@
 """A control whose workers say only what a test tells them to, and whose orders are lines of text.
 
 Its timeouts are 1 s for a failure and 100 s for a recovery. A worker loads all 8 layers in ROOMY.
+Orders about KV blocks are no lines, and are answered along with `assign`.
 """
+
+from functools import partial
 
 from ftcluster.shards import Role
 from ftcluster.steps import SampledToken, StepResult
@@ -12,6 +15,7 @@ from ftcoord.engine.layout import Worker
 from ftcoord.engine.placement import Capacity
 from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.request import Request
+from ftcoord.engine.routes import Mirroring
 from ftcoord.errors import RequestError
 from tests.engine.symbolic import LAYERS, make_placer, make_spec
 
@@ -32,13 +36,25 @@ class Heard:
 
 
 class Script:
-    def __init__(self, workers="", *, stages=1, replicas=1, ranks=1, max_running=8, **settings):
+    def __init__(
+        self,
+        workers="",
+        *,
+        stages=1,
+        replicas=1,
+        ranks=1,
+        max_running=8,
+        kv_mirror=False,
+        **settings,
+    ):
         self.placer = make_placer(make_spec(heads=ranks), ranks=ranks, **settings)
         self.engine = Engine(Policy(max_running, 4, True, False), self.placer.context)
         policy = ReplicaPolicy(self.placer, stages, replicas, join_command="JOIN")
         self.workers, self.lines, self.events, self.now, self.computed = {}, [], [], 0.0, 0
         self._owed, self._steps, self.real_blocks = [], [], {}
-        self.control = Control(self.engine, policy, self, Timeouts(1, 100), 1, self.events.append)
+        self.control = Control(
+            self.engine, policy, self, Timeouts(1, 100), 1, self.events.append, Mirroring(kv_mirror)
+        )
         for name in workers:
             self.join(name)
         if workers:
@@ -60,7 +76,9 @@ class Script:
         return self.placer.weight_bytes(Role(layers)) + self.placer.kv_bytes(layers, blocks)
 
     def join(self, name, memory=ROOMY, speed=1e6, **fields):
-        self.workers[name] = Worker(name, Capacity(memory, speed, speed), **fields)
+        self.workers[name] = Worker(
+            name, Capacity(memory, speed, speed), host_bytes=ROOMY, **fields
+        )
         self.control.joined(self.workers[name])
 
     def lose(self, name, *, crashed=True):
@@ -87,10 +105,16 @@ class Script:
 
     def answer(self, *, but=(), kinds=("prepare", "assign", "probe")):
         """Let the workers answer these kinds of order, and any that follow from that."""
-        while due := [o for o in self._owed if o[0] in kinds and o[1].name not in but]:
-            self._owed.remove(due[0])
-            due[0][2]()
-            self.control.flush()
+        self.control.flush()
+        while True:
+            if due := [o for o in self._owed if o[0] in kinds and o[1].name not in but]:
+                self._owed.remove(due[0])
+                due[0][2]()
+                self.control.flush()
+            elif "assign" in kinds and self.engine.paused and self._steps:
+                self.compute(most=1)
+            else:
+                return
 
     def compute(self, most=10_000):
         """Answer so many steps."""
@@ -127,6 +151,23 @@ class Script:
 
     def release(self, worker):
         self.lines.append(f"release {worker.name}")
+
+    def warm(self, worker, *, load):
+        self.lines.append(f"warm {worker.name}" + " and load" * load)
+
+    def fetch(self, worker, source, fetch):
+        self._owed.append(("assign", worker, lambda: self.control.fetched(fetch.id, failed=False)))
+
+    def forget(self, *_):
+        pass
+
+    def seal(self, *_):
+        pass
+
+    def restore(self, workers, epoch, generations):
+        for worker in workers:
+            answer = partial(self.control.restored, worker, epoch, generations > 0)
+            self._owed.append(("assign", worker, answer))
 
     def dismiss(self, worker):
         self.lines.append(f"dismiss {worker.name}")

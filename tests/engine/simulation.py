@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import NamedTuple
 
 from ftcluster.sampling import Sampling
 from ftcluster.shards import Role
@@ -20,6 +21,7 @@ from ftcoord.engine.jobs import Call
 from ftcoord.engine.placement import Capacity
 from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.request import Request
+from ftcoord.engine.routes import Mirroring
 from ftcoord.errors import Internal, InvalidArgument, RequestError, ResourceExhausted
 from tests.engine import symbolic
 from tests.engine.fleet import Defect, Fleet
@@ -55,6 +57,32 @@ class Client:
         self.finished += update.finish is not None
 
 
+class Settings(NamedTuple):
+    blocks: int = 100
+    max_running: int = 32
+    prefix_cache: bool = True
+    speculation: bool = True
+    auto_stages: bool = False
+    spares: int = 0
+    kv_mirror: str | bool = "auto"
+    host_bytes: int = ROOMY
+    damage: float = 0
+
+
+def random_settings(rng):
+    return Settings(
+        blocks=rng.choice([6, 8, 12, 40]),
+        max_running=rng.choice([3, 5, 32]),
+        prefix_cache=rng.random() < 0.7,
+        speculation=rng.random() < 0.7,
+        auto_stages=rng.random() < 0.5,
+        spares=rng.choice([0, 0, 1]),
+        kv_mirror=rng.choice(["auto", True, False]),
+        host_bytes=rng.choice([ROOMY, ROOMY, 10_000]),  # the last holds copies of a few blocks
+        damage=rng.choice([0, 0, 0.05]),
+    )
+
+
 @cache
 def placer_of(model, blocks):
     spec = symbolic.MODELS[model]
@@ -69,34 +97,47 @@ def placer_of(model, blocks):
 
 
 class Simulation:
-    """`size` bounds the number of requests and of their tokens."""
+    """`size` bounds the number of requests and of their tokens. `settings` replace random ones."""
 
     def __init__(
-        self, seed, stages, *, replicas=1, faults=0, poison=False, model="plain", size=12, **fleet
+        self,
+        seed,
+        stages,
+        *,
+        replicas=1,
+        faults=0,
+        poison=False,
+        model="plain",
+        size=12,
+        settings=None,
+        **fleet,
     ):
         self.random = rng = random.Random(seed)
         self.faults_left, self.faults, self.poison, self.size = faults, Counter(), poison, size
-        self.blocks, max_running = rng.choice([6, 8, 12, 40]), rng.choice([3, 5, 32])
+        settings = settings or random_settings(rng)
+        self.blocks, max_running = settings.blocks, settings.max_running
         self.placer = placer_of(model, self.blocks)
         spec = self.placer.spec
-        shortcuts = [rng.random() < 0.7 and not spec.is_recurrent for _ in range(2)]
+        shortcuts = [settings.prefix_cache, settings.speculation]
+        shortcuts = [wanted and not spec.is_recurrent for wanted in shortcuts]
         self.engine = Engine(Policy(max_running, 100, *shortcuts), self.placer.context)
-        self.fleet = Fleet(rng, spec, max_running, **fleet)
-        workers = stages * (2 if replicas == "auto" else replicas)
+        self.fleet = Fleet(rng, spec, max_running, damage=settings.damage, **fleet)
+        self.fleet.host_bytes = settings.host_bytes
+        workers = stages * (2 if replicas == "auto" else replicas) + settings.spares
         policy = ReplicaPolicy(
-            self.placer, rng.choice([stages, "auto"]), replicas, launched=workers
+            self.placer, "auto" if settings.auto_stages else stages, replicas, launched=workers
         )
-        self.events = []
+        self.events, mirroring = [], Mirroring(settings.kv_mirror)
         self.control = self.fleet.control = Control(
-            self.engine, policy, self.fleet, Timeouts(1, math.inf), 1, self.events.append
+            self.engine, policy, self.fleet, Timeouts(1, math.inf), 1, self.events.append, mirroring
         )
         self.clients, self.ticked_at, self.ran_out_of_workers = [], 0.0, False
         self.stems = [[rng.randrange(POISON) for _ in range(60)] for _ in range(2)]
         for _ in range(workers):
-            self._add_worker()
+            self.add_worker()
 
     def run(self):
-        self._settle()
+        self.settle()
         self.first_pipelines, count = self._pipelines(), self.random.randint(1, self.size)
         calls = [Call(), None, None]
         for index in range(count):
@@ -106,14 +147,18 @@ class Simulation:
                 self.fleet.later(self.random.uniform(0, 2), submit)
             else:
                 self.fleet.post(("clients", None), submit)
-        self._settle()
-        self._check()
+        self.settle()
+        self.check()
         return self
 
-    def _settle(self):
+    def settle(self, until=lambda: False):
         fleet, control = self.fleet, self.control
         for _ in range(MOST_EVENTS):
+            if self.random.random() < 0.05:  # requests here are over within a few ticks
+                control.copier.begin_round()
             control.flush()
+            if until():
+                return
             if fleet.queues:
                 fleet.move()
             elif self._is_at_rest():
@@ -142,7 +187,7 @@ class Simulation:
     def _pipelines(self):
         return sum("ready: " in event for event in self.events)
 
-    def _check(self):
+    def check(self):
         for scheduler in self.engine.schedulers.values():
             scheduler.kv.pool.audit()
             assert not (scheduler.kv.slots and scheduler.kv.slots.used), "a slot leaked"
@@ -154,6 +199,8 @@ class Simulation:
                 assert not (stage.live or stage.stopped or stage.histories), "a stage leaked"
             elif process.worker not in self.control.roster.settling and not process.hung:
                 assert not process.epoch, "a spare kept its layers"
+            share = Mirroring().share * process.worker.host_bytes
+            assert process.store.copy_bytes <= share, "copies took more than their share"
         for client in self.clients:
             self._check_client(client)
 
@@ -232,7 +279,7 @@ class Simulation:
 
     # Faults
 
-    def _add_worker(self):
+    def add_worker(self):
         # A slow worker makes for short steps, and so for prompts in many chunks.
         speed = self.random.choice([1e5, 1e6, 1e9])
         self.fleet.start(f"w{len(self.fleet.processes)}", Capacity(ROOMY, speed, speed))
@@ -240,7 +287,7 @@ class Simulation:
     def _supervise(self):
         """Progress is promised only while a sound worker stays."""
         if not any(map(self._is_sound, self.fleet.processes.values())):
-            self._add_worker()
+            self.add_worker()
 
     def _is_sound(self, process):
         worker = process.worker
@@ -253,7 +300,7 @@ class Simulation:
         process = rng.choice(members) if members else None
         self.faults[kind] += 1
         if kind == "add" or process is None:
-            self._add_worker()
+            self.add_worker()
         elif kind in ("kill", "restart"):
             fleet.kill(process, restart=kind == "restart")
         elif kind == "shrink":

@@ -94,8 +94,10 @@ def test_a_drain_whose_successor_dies_fails_and_the_worker_serves_on(answered):
     s.answer(kinds=answered)
     s.said()
     s.lose("b")
-    (refusal,) = s.said()
+    refusal, *orders = s.said()
     assert refusal.startswith("refuse without a: 0 of 1") and refusal.endswith("lost b: gone")
+    assert orders == (["prepare a"] if "assign" in answered else [])
+    s.answer()
     s.compute()
     assert (s.serving(), heard.finished, s.control.failovers) == (["a"], 1, 0)
 
@@ -253,7 +255,8 @@ def test_a_worker_that_must_stop_finishes_a_request_that_its_successor_cannot_ho
     s.compute()
     s.wait(1)
     s.answer()
-    assert (heard.finished, s.serving(), s.said()[-1]) == (1, ["small"], "dismiss a")
+    assert (heard.finished, s.serving()) == (1, ["small"])
+    assert "dismiss a" in s.said()
 
 
 @pytest.mark.parametrize(("speed", "serving"), [(1e5, "a"), (1e6, "ab"), (1e7, "b")])
@@ -328,7 +331,7 @@ def test_a_drain_that_fails_cuts_no_stream_short():
     s.leave("a", insist=False)
     s.compute(most=50)
     s.answer()
-    assert s.said()[-1].startswith("refuse without a")
+    assert any(line.startswith("refuse without a") for line in s.said())
     s.compute()
     assert heard.tokens == 4096 - 300
 

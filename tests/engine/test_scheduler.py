@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ftcluster.steps import SampledToken, Step, StepResult
+from ftcoord.engine.blocks import BlockPool
 from ftcoord.engine.engine import Engine, Policy
 from ftcoord.engine.pipeline import Pipeline
 from ftcoord.engine.placement import Capacity
@@ -14,7 +15,8 @@ from tests.engine.symbolic import make_placer, make_spec
 
 def engine_of(stages, step_tokens=4096, overhead_tokens=4, attention=()):
     engine = Engine(Policy(8, 8, prefix_cache=True, speculation=False), 8192)
-    engine.start(Pipeline(1, stages, 1024, 8192, step_tokens, overhead_tokens, attention))
+    pipeline = Pipeline(1, stages, 8192, step_tokens, overhead_tokens, attention)
+    engine.start(pipeline, BlockPool(1024))
     return engine
 
 
@@ -79,7 +81,7 @@ def test_a_prompt_that_loses_its_cached_prefix_to_a_new_plan_is_cut_like_a_fresh
     [step], pipeline = poll(engine), engine.schedulers[1].pipeline
     assert len(step.rows[0].tokens) == 1
     engine.halt(1)
-    engine.start(replace(pipeline, epoch=2))
+    engine.start(replace(pipeline, epoch=2), BlockPool(1024))
     assert chunks_to_the_end(engine) == fresh
 
 
@@ -128,7 +130,7 @@ def test_attention_is_priced_by_the_model_and_only_within_a_window():
     windowed = spec.layers[1].replace(mixer=spec.layers[1].mixer.replace(window=100))
     placer = make_placer(spec.replace(layers=(spec.layers[0], windowed)))
     placement = placer.place([Capacity(1 << 30, 1e6, 1e6)])
-    pipeline = Pipeline(1, 1, 1, 4096, placement.step_tokens, 1, placement.attention)
+    pipeline = Pipeline(1, 1, 4096, placement.step_tokens, 1, placement.attention)
     flops = 2 * 2 * 1000 + 4 * 4 * (3000 + 100)
     assert pipeline.cost(3000, 1) == pytest.approx(flops / 1e6 / 0.3 * placement.step_tokens, 0.15)
 

@@ -104,7 +104,8 @@ def test_it_catches_beams_that_share_a_recurrent_state(monkeypatch):
 
 
 def test_it_catches_a_cache_hit_on_keys_from_the_other_table(monkeypatch):
-    monkeypatch.setattr(kv_manager, "_key", lambda tokens, block, _: tokens.key(block))
+    key = kv_manager._key
+    monkeypatch.setattr(kv_manager, "_key", lambda *arguments: key(*arguments[:-1], long=False))
     with pytest.raises(AssertionError, match="the other table"):
         run_until_caught(model="long")
 

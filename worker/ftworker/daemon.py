@@ -28,6 +28,8 @@ from ftworker.coordinators import Contact, Coordinators
 from ftworker.device import Device
 from ftworker.executor import Executor
 from ftworker.hops import STEPS, receive_steps
+from ftworker.kv.keeper import Keeper
+from ftworker.kv.transfer import BLOCKS
 from ftworker.links import Dialer, Port
 from ftworker.ranks import host_rendezvous
 from ftworker.session import Session
@@ -54,6 +56,7 @@ class Daemon:
         self._coordinators = Coordinators(settings.coordinators, settings.tls, token)
         self._weights = WeightStore(None, bearer(token), settings.cache_dir)
         self._executor = Executor(device.ops, self._weights)
+        self._keeper = Keeper(device.ops)
         self._instance = secrets.token_hex(8)
         self._port = self._open_port(*settings.listen) if settings.listen else None
         self._session: Session | None = None
@@ -120,7 +123,13 @@ class Daemon:
             terms.failure_timeout_s,
         )
         session = self._session = Session(
-            self._executor, self._weights, port, dialer, own_host, lambda: self._rendezvous.port
+            self._executor,
+            self._weights,
+            self._keeper,
+            port,
+            dialer,
+            own_host,
+            lambda: self._rendezvous.port,
         )
         # Closing the channel also ends any fetch from a coordinator that has fallen silent.
         with home.open_channel() as channel:
@@ -164,6 +173,7 @@ class Daemon:
         name, tls = self._settings.name, self._settings.tls
         opened = Port(name, host, port, self._token, tls)
         opened.serve(STEPS, partial(receive_steps, self._executor.receive))
+        opened.serve(BLOCKS, self._keeper.serve)
         if not (tls or opened.address.is_loopback):
             log.warning("%s is open to the network without TLS: see --tls-cert", opened.address)
         return opened

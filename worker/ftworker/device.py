@@ -81,6 +81,7 @@ def open_device(
         hardware=hardware + warning,
         shared_memory="" if memory else shared,
         memory_bytes=memory or int(free),
+        host_bytes=linux.available_memory(),
         bytes_per_s=speed.bytes_per_s,
         flops_per_s=speed.flops_per_s,
     )

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import torch
 
-from ftcluster import codec, linux
+from ftcluster import codec, kv, linux
 from ftcluster.matching import STACK_BYTES, Vocabulary
 from ftcluster.shards import Role
 from ftcluster.steps import Step, StepResult, Stop
@@ -23,6 +23,7 @@ from ftops.check import check
 from ftops.ops import Ops
 from ftworker.grammars import Grammars
 from ftworker.hops import Link
+from ftworker.kv.store import StageBlocks
 from ftworker.links import Dialer
 from ftworker.model.decoder import Decoder
 from ftworker.model.description import Model
@@ -55,9 +56,12 @@ class Superseded(Exception):
 class LoadedStage:
     """All that a worker has for one epoch, except its weights."""
 
-    def __init__(self, coordinator: Coordinator, order: wire.Assign, device: torch.device) -> None:
+    def __init__(
+        self, coordinator: Coordinator, order: wire.Assign, kept: StageBlocks, device: torch.device
+    ) -> None:
         self.coordinator, self.order, self.epoch = coordinator, order, order.prepared.epoch
         self.role = codec.decode_role(order.prepared.role)
+        self.kept = kept
         self.group = make_group(self.role, device) if self.role.ranks > 1 else None
         self.stage: Stage | None = None  # with `bounds`, set once it is loaded
         self.bounds: Bounds | None = None
@@ -78,7 +82,7 @@ class LoadedStage:
     def free(self) -> None:
         for link in filter(None, [self.next, *self.followers]):
             link.close()
-        self.stage = None
+        self.stage, self.kept = None, StageBlocks({})
         if self.group:
             self.group.release()
         torch.cuda.empty_cache()  # another worker on this card may need what the KV cache took
@@ -94,6 +98,7 @@ class Executor:
         self.computing = False
         self.progress = 0  # grows for as long as a step is not stuck
         self._decoder: Decoder | None = None
+        self._decoder_for = "", 0, 0  # a model's id, a rank, and the number of ranks
         self._drafter: Drafter | None = None
         self._grammars: tuple[bytes, Grammars] | None = None  # on the last stage, by vocabulary
         threading.stack_size(STACK_BYTES)
@@ -101,10 +106,37 @@ class Executor:
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="compute", daemon=True).start()
 
-    def assign(self, coordinator: Coordinator, model: Model, order: wire.Assign) -> None:
+    def assign(
+        self, coordinator: Coordinator, model: Model, order: wire.Assign, kept: StageBlocks
+    ) -> None:
         self.end_epoch()
-        loaded = self.loaded = LoadedStage(coordinator, order, self._ops.device)
+        loaded = self.loaded = LoadedStage(coordinator, order, kept, self._ops.device)
         self._tasks.put(partial(self._attempt, loaded, partial(self._load, loaded, model)))
+
+    def restore(self, epoch: int, generations: kv.Integers) -> None:
+        def restore(loaded: LoadedStage) -> None:
+            kept = loaded.kept.restore(epoch, generations)
+            restored = wire.Restored(epoch=epoch, kept=kept.tobytes())
+            loaded.coordinator.send(wire.WorkerMessage(restored=restored))
+
+        if (loaded := self.loaded) and loaded.epoch == epoch:
+            self._tasks.put(partial(self._attempt, loaded, partial(restore, loaded)))
+
+    def warm(self, model: Model, report: Callable[[float], None]) -> None:
+        """Load every layer, as a spare that may replace any stage. `report` may end that."""
+
+        def load() -> None:
+            try:
+                report(0)
+                self._load_weights(model, model.whole, report)
+                log.info("loaded the whole model, to replace any stage at once")
+            except Superseded:
+                pass
+            except Exception as error:
+                log.warning("this spare cannot keep the model loaded: %s", error)
+                self._unload()
+
+        self._tasks.put(load)
 
     def end_epoch(self) -> None:
         """End the epoch: its queued steps are skipped, and the weights stay."""
@@ -197,14 +229,12 @@ class Executor:
                 raise Superseded
 
         began = time.perf_counter()
-        read = partial(self._weights.read, model.manifest)
-        if self.holds and (self.holds[0], self.holds[1][1:]) != (model.id, role[1:]):
-            self._unload()
-        decoder = self._decoder = self._decoder or Decoder(self._ops, model.spec)
-        self.holds = model.id, role
+        generations = kv.integers(order.generations) if order.HasField("generations") else None
+        loaded.kept.reopen(order.blocks, generations)
         if self._drafter and not self._drafter.suits(model, role, order.step_rows):
             self._drafter = None
-        decoder.load(Loader(self._ops, model.spec, role, read), report)
+        self.holds = model.id, role
+        decoder = self._load_weights(model, role, report)
         grammars = self._grammars_of(model if decoder.head else None)
         speculator = self._speculator(model, role, order.step_rows) if decoder.head else None
         linux.return_freed_memory()
@@ -218,6 +248,7 @@ class Executor:
             decoder,
             blocks=order.blocks,
             ranks=loaded.group or Alone(),
+            kept=loaded.kept,
             progressed=self._progressed,
             **sizes,
         )
@@ -240,6 +271,16 @@ class Executor:
         log.info("took up layers %d-%d in %.1f s", first, last, took)
         assigned = wire.Assigned(epoch=loaded.epoch, blocks=runner.blocks)
         coordinator.send(wire.WorkerMessage(assigned=assigned))
+
+    def _load_weights(self, model: Model, role: Role, report: Callable[[float], None]) -> Decoder:
+        wanted = model.id, role.rank, role.ranks
+        if self._decoder is None or self._decoder_for != wanted:
+            self._decoder, self._decoder_for = Decoder(self._ops, model.spec), wanted
+            linux.return_freed_memory()
+            torch.cuda.empty_cache()
+        read = partial(self._weights.read, model.manifest)
+        self._decoder.load(Loader(self._ops, model.spec, role, read), report)
+        return self._decoder
 
     def _speculator(self, model: Model, role: Role, max_running: int) -> Speculator:
         if model.draft and not self._drafter:

@@ -11,15 +11,16 @@ from functools import partial
 
 import grpc
 
-from ftcluster import codec
+from ftcluster import codec, kv
 from ftcluster.errors import UserError
 from ftcluster.security import bearer
-from ftcluster.shards import shards_for
+from ftcluster.shards import Role, shards_for
 from ftcluster.steps import Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 from ftworker.executor import Executor, Superseded
 from ftworker.hops import STEPS
+from ftworker.kv.keeper import Keeper
 from ftworker.links import Dialer, Port
 from ftworker.model.description import Model
 from ftworker.weights import WeightStore
@@ -38,19 +39,20 @@ class Session:
         self,
         executor: Executor,
         weights: WeightStore,
+        keeper: Keeper,
         port: Port,
         dialer: Dialer,
         own_host: str,
         rendezvous_port: Callable[[], int],
     ) -> None:
         self._executor, self._weights, self._rendezvous_port = executor, weights, rendezvous_port
-        self._port, self.dialer, self.own_host = port, dialer, own_host
+        self._keeper, self._port, self.dialer, self.own_host = keeper, port, dialer, own_host
         self._fetched = self._busy_beats = 0
         self.failure: Exception | None = None
         self.dismissed = False
         self.epoch = 0  # of the latest plan that had a use for this worker
         self.model: Model | None = None  # None until the coordinator has had a use for this worker
-        self._preparing: wire.Prepare | None = None
+        self._preparing: wire.Prepare | wire.Warm | None = None
         self._outbox: queue.SimpleQueue[wire.WorkerMessage | None] = queue.SimpleQueue()
         self._ended = threading.Event()
 
@@ -69,6 +71,7 @@ class Session:
             self._outbox.put(None)
             orders.cancel()
             self._executor.end_epoch()
+            self._keeper.close()
 
     def send(self, message: wire.WorkerMessage) -> None:
         self._outbox.put(message)
@@ -96,16 +99,34 @@ class Session:
                 self._executor.stop(Stop(order.stop.epoch, dict(order.stop.last_steps)))
             case "model":
                 self.model = Model.decode(order.model)
+                self._keeper.open(self.model.spec)
             case "prepare":
                 prepare = self._preparing = order.prepare
                 self.epoch = prepare.epoch
                 threading.Thread(target=self._prepare, args=[prepare], daemon=True).start()
             case "assign":
                 assert self.model is not None
-                self._executor.assign(self, self.model, order.assign)
+                role = codec.decode_role(order.assign.prepared.role)
+                kept = self._keeper.store.take_up(order.assign.replica, role)
+                self._executor.assign(self, self.model, order.assign, kept)
             case "release":
                 log.info("now a spare")
+                self._keeper.release()
                 self._executor.release()
+            case "warm":
+                warm = self._preparing = order.warm
+                if not warm.load:
+                    self._executor.release()
+                threading.Thread(target=self._warm, args=[warm], daemon=True).start()
+            case "fetch":
+                self._keeper.fetch(order.fetch, self.dialer, self.send)
+            case "forget":
+                forget = order.forget
+                self._keeper.store.forget(forget.replica, forget.rank, forget.layers)
+            case "seal":
+                self._keeper.store.seal(order.seal.epoch, kv.integers(order.seal.by_block))
+            case "restore":
+                self._executor.restore(order.restore.epoch, kv.integers(order.restore.by_block))
             case "dismiss":
                 self.dismissed = True
             case "precompile":
@@ -147,12 +168,41 @@ class Session:
             if not self._ended.is_set():
                 self.fail(error)
 
+    def _warm(self, order: wire.Warm) -> None:
+        """Get ready to replace any stage. A spare that cannot is a spare all the same."""
+
+        def report(before: float, share: float) -> None:
+            if self._preparing is not order:
+                raise Superseded
+            self._executor.load_progress = before + share / 2
+
+        assert self.model is not None
+        model, weights = self.model, self._weights
+        roles = [Role(model.whole.layers, rank, order.ranks) for rank in range(order.ranks)]
+        wanted = [(model, [shard for role in roles for shard in shards_for(model.spec, role)])]
+        if draft := model.draft:
+            wanted.append((draft, shards_for(draft.spec, draft.whole)))
+        try:
+            for each, shards in wanted:
+                if not weights.has_room(each.manifest, shards):
+                    raise UserError("there is too little room in its --cache-dir")
+                weights.fetch(each.manifest, shards, partial(report, 0))
+            if order.load:
+                self._executor.warm(model, partial(report, 0.5))
+        except Superseded:
+            pass
+        except (UserError, OSError, grpc.RpcError) as error:
+            if not self._ended.is_set():
+                log.warning("this spare will fetch weights only when they are needed: %s", error)
+
     def _report(self) -> None:
         executor, loaded = self._executor, self._executor.loaded
         stage = loaded.stage if loaded else None
         heartbeat = wire.Heartbeat(
             live_sequences=len(stage.live) if stage else 0,
             weight_bytes_received=self._weights.bytes_received,
+            kv_bytes_received=self._keeper.bytes_received,
+            mirror_bytes=self._keeper.mirror_bytes,
             load_progress=executor.load_progress,
             pulse=self._pulse(),
             **asdict(executor.counters),

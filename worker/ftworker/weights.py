@@ -9,6 +9,7 @@ import glob
 import logging
 import os
 import secrets
+import shutil
 import threading
 import time
 import zlib
@@ -77,6 +78,16 @@ class WeightStore:
             took, folder = time.perf_counter() - began, self._root / manifest.id
             log.info("received %s in %.1f s, into %s", format_bytes(received), took, folder)
         progress(1.0)
+
+    def has_room(self, manifest: Manifest, shards: Sequence[Shard]) -> bool:
+        """Whether to fetch them would leave at least half of the disk's free space."""
+        missing = 0
+        for shard in shards:
+            tensor = manifest.locate(shard)
+            if not (self._sees(manifest, tensor) or self._path(manifest, shard).exists()):
+                missing += tensor.nbytes
+        folder = next(each for each in (self._root, *self._root.parents) if each.exists())
+        return 2 * missing <= shutil.disk_usage(folder).free
 
     def read(self, manifest: Manifest, shard: Shard) -> torch.Tensor:
         """A shard as a contiguous host tensor of the stored dtype."""

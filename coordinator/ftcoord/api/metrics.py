@@ -29,6 +29,9 @@ _CLUSTER: _Table = [
     (_Gauge, "queued_requests", "queued", "Requests that wait for a place in the batch."),
     (_Gauge, "kv_used_blocks", "kv_blocks_used", "KV blocks that sequences hold."),
     (_Gauge, "kv_capacity_blocks", "kv_blocks_total", "KV blocks in all."),
+    (_Gauge, "kv_full_blocks", "kv_blocks_full", "KV blocks that a new plan could keep."),
+    (_Gauge, "kv_mirrored_blocks", "kv_blocks_mirrored", "Those that would outlive any worker."),
+    (_Counter, "recomputed_tokens", "tokens_recomputed", "Positions that were computed again."),
     (_Counter, "generated_tokens", "tokens_generated", "Output tokens."),
     (_Counter, "failovers", "failovers", "Pipelines lost to a failure."),
 ]
@@ -46,6 +49,7 @@ _WORKER: _Table = [
     (_Gauge, "memory_bytes", "memory_bytes", "Memory that it offers."),
     (_Gauge, "weight_bytes", "weight_bytes", "The most that its weights take."),
     (_Gauge, "kv_bytes", "kv_bytes", "Memory for its KV cache, when full."),
+    (_Gauge, "mirror_bytes", "mirror_bytes", "Host memory for copies of others' KV blocks."),
     (_Gauge, "quarantine_seconds", "quarantine_s", "How much longer it is only a last resort."),
     (_Counter, "busy_seconds", "busy_s", "Time spent computing. Its rate is the busy share."),
     (_Counter, "computed_tokens", "tokens_computed", "Positions that its layers ran."),
@@ -54,6 +58,7 @@ _WORKER: _Table = [
     (_Counter, "draft_tokens", "draft_tokens", "Draft tokens that it checked."),
     (_Counter, "accepted_draft_tokens", "draft_tokens_accepted", "Those that were right."),
     (_Counter, "received_weight_bytes", "weight_bytes_received", "Weights streamed to it."),
+    (_Counter, "received_kv_bytes", "kv_bytes_received", "KV blocks copied to it."),
 ]
 
 _SECONDS = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 6.5)]

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from ftcluster import codec
 from ftcluster.spec import ModelSpec
 from ftcluster.v1 import cluster_pb2 as wire
@@ -26,6 +28,7 @@ from ftcoord.engine.jobs import Call, Listener, RequestState
 from ftcoord.engine.placement import Placer
 from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.request import Request
+from ftcoord.engine.routes import Mirroring
 from ftcoord.errors import NotFound
 
 log = logging.getLogger(__name__)
@@ -88,7 +91,10 @@ class Cluster:
             join_command=join_command,
         )
         timeouts = Timeouts(config.failure_timeout_s, config.recovery_timeout_s)
-        self.control = Control(self.engine, policy, self.members, timeouts, _clock(), self._note)
+        mirroring = Mirroring(config.kv_mirror, config.kv_mirror_share)
+        self.control = Control(
+            self.engine, policy, self.members, timeouts, _clock(), self._note, mirroring
+        )
 
     def submit(self, request: Request, listener: Listener) -> RequestState:
         """The requests that one task submits are one call."""
@@ -161,6 +167,11 @@ class Cluster:
                 control.prepared(worker, message.prepared.epoch)
             case "assigned":
                 control.assigned(worker, message.assigned.epoch, message.assigned.blocks)
+            case "fetched":
+                control.fetched(message.fetched.id, failed=message.fetched.failed)
+            case "restored":
+                kept = np.frombuffer(message.restored.kept, np.bool_)
+                control.restored(worker, message.restored.epoch, kept)
             case "link_failed":
                 failure = message.link_failed
                 peer = self.members.by_name.get(failure.peer)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ftcluster import codec
+from ftcluster.kv import Fetch, Integers, encode_fetch
 from ftcluster.network import Address
 from ftcluster.steps import Step, Stop
 from ftcluster.v1 import cluster_pb2 as wire
@@ -16,7 +17,7 @@ from ftcoord.config import Config
 from ftcoord.engine.layout import Assignment, Worker
 from ftcoord.engine.pipeline import largest_step
 from ftcoord.engine.placement import Capacity, Placer
-from ftcoord.engine.plans import Plan
+from ftcoord.engine.plan import Plan
 from ftcoord.errors import FailedPrecondition
 
 # A layer is stuck once it has taken failure_timeout_s plus this many times the estimate.
@@ -40,7 +41,7 @@ class Member:
 
 
 class Members:
-    """Carries out `engine.plans.Orders`."""
+    """Carries out `engine.orders.Orders`."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, placer: Placer) -> None:
         self._config, self._placer = config, placer
@@ -59,6 +60,7 @@ class Members:
             hello.name, capacity, hello.host, hello.hardware, hello.shared_memory, holds
         )
         worker.reserves_kv = hello.device != "cpu"
+        worker.host_bytes = hello.host_bytes
         member = self.by_name[hello.name] = Member(hello, worker, model_id)
         return member
 
@@ -72,12 +74,7 @@ class Members:
         _answer_drains(member, None)
 
     def prepare(self, plan: Plan, assignment: Assignment) -> None:
-        member = self.by_name[assignment.worker.name]
-        if not member.knows_model:
-            member.knows_model = True
-            order = wire.Order(model=self._model)
-            order.model.id = member.model_id
-            self._send(assignment.worker, order)
+        self._introduce(assignment.worker)
         self._send(assignment.worker, wire.Order(prepare=self._preparation(plan, assignment)))
 
     def assign(self, plan: Plan, assignment: Assignment) -> None:
@@ -99,6 +96,8 @@ class Members:
             max_context=placer.context,
             stall_timeout_s=config.failure_timeout_s + _STALL_MARGIN * silent_s,
             rendezvous=str(rendezvous),
+            replica=plan.replica,
+            generations=None if plan.generations is None else plan.generations.tobytes(),
         )
         self._send(assignment.worker, wire.Order(assign=assign))
 
@@ -131,19 +130,49 @@ class Members:
         for worker in workers:
             self._send(worker, order)
 
+    def warm(self, worker: Worker, *, load: bool) -> None:
+        self._introduce(worker)
+        self._send(worker, wire.Order(warm=wire.Warm(ranks=self._placer.ranks, load=load)))
+
+    def fetch(self, worker: Worker, source: Worker, fetch: Fetch) -> None:
+        self._introduce(worker)
+        self._send(worker, wire.Order(fetch=encode_fetch(fetch, self._peer(source))))
+
+    def forget(self, worker: Worker, replica: int, rank: int, layers: Sequence[int]) -> None:
+        forget = wire.Forget(replica=replica, rank=rank, layers=layers)
+        self._send(worker, wire.Order(forget=forget))
+
+    def seal(self, workers: Iterable[Worker], epoch: int, generations: Integers) -> None:
+        order = wire.Order(seal=wire.Generations(epoch=epoch, by_block=generations.tobytes()))
+        for worker in workers:
+            self._send(worker, order)
+
+    def restore(self, workers: Iterable[Worker], epoch: int, generations: Integers) -> None:
+        order = wire.Order(restore=wire.Generations(epoch=epoch, by_block=generations.tobytes()))
+        for worker in workers:
+            self._send(worker, order)
+
+    def _introduce(self, worker: Worker) -> None:
+        member = self.by_name[worker.name]
+        if not member.knows_model:
+            member.knows_model = True
+            order = wire.Order(model=self._model)
+            order.model.id = member.model_id
+            self._send(worker, order)
+
+    def _peer(self, worker: Worker) -> wire.Peer:
+        return wire.Peer(name=worker.name, address=self.by_name[worker.name].hello.address)
+
     def _send(self, worker: Worker, order: wire.Order) -> None:
         self.by_name[worker.name].outbox.put_nowait(order)
 
     def _preparation(self, plan: Plan, assignment: Assignment) -> wire.Prepare:
-        def peer(worker: Worker) -> wire.Peer:
-            return wire.Peer(name=worker.name, address=self.by_name[worker.name].hello.address)
-
         message = wire.Prepare(epoch=plan.epoch, role=codec.encode_role(assignment.role))
         if assignment.role.rank == 0:
             group, *later = plan.layout.groups[assignment.stage :]
-            message.followers.extend(map(peer, group[1:]))
+            message.followers.extend(map(self._peer, group[1:]))
             if later:
-                message.next.CopyFrom(peer(later[0][0]))
+                message.next.CopyFrom(self._peer(later[0][0]))
         return message
 
 

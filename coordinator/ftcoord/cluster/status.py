@@ -2,18 +2,19 @@
 
 from ftcluster.v1 import admin_pb2 as admin
 from ftcoord.cluster.members import Members
+from ftcoord.engine.caches import Cache
 from ftcoord.engine.control import Control
 from ftcoord.engine.engine import Engine
 from ftcoord.engine.layout import Assignment, Worker, capacities_of
 from ftcoord.engine.placement import Placer
-from ftcoord.engine.plans import Plan
+from ftcoord.engine.plan import Plan
 
 
 def describe(
     engine: Engine, control: Control, members: Members, placer: Placer
 ) -> admin.ClusterStatus:
     plans = _shown(control)
-    replicas = [_replica(engine, plan) for plan in plans]
+    replicas = [_replica(engine, control.plans.caches[plan.replica], plan) for plan in plans]
     status = admin.ClusterStatus(
         max_context=engine.max_context,
         epoch=max((plan.epoch for plan in plans), default=0),
@@ -21,6 +22,9 @@ def describe(
         queued=engine.queued,
         kv_blocks_used=sum(replica.kv_blocks_used for replica in replicas),
         kv_blocks_total=sum(replica.kv_blocks_total for replica in replicas),
+        kv_blocks_full=sum(replica.kv_blocks_full for replica in replicas),
+        kv_blocks_mirrored=sum(replica.kv_blocks_mirrored for replica in replicas),
+        tokens_recomputed=engine.tokens_recomputed,
         layers=placer.layers,
         failovers=control.failovers,
         replicas=replicas,
@@ -58,7 +62,7 @@ def _shown(control: Control) -> list[Plan]:
     return [shown[replica] for replica in sorted(shown)]
 
 
-def _replica(engine: Engine, plan: Plan) -> admin.ReplicaStatus:
+def _replica(engine: Engine, cache: Cache, plan: Plan) -> admin.ReplicaStatus:
     replica = admin.ReplicaStatus(
         index=plan.replica,
         ready=plan.serving,
@@ -69,6 +73,8 @@ def _replica(engine: Engine, plan: Plan) -> admin.ReplicaStatus:
         replica.running = scheduler.running_sequences
         replica.kv_blocks_used = scheduler.kv.pool.used
         replica.kv_blocks_total = scheduler.kv.pool.total
+        replica.kv_blocks_full = cache.pool.published
+        replica.kv_blocks_mirrored = cache.mirrored()
     return replica
 
 

@@ -8,18 +8,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from ftcluster.spec import BLOCK_TOKENS
 from ftcluster.steps import StepResult, Stop
+from ftcoord.engine.copier import Copier
 from ftcoord.engine.deadlines import Deadlines, DeadLink, Hung, Pulse
 from ftcoord.engine.engine import Engine
+from ftcoord.engine.holding import Mask
 from ftcoord.engine.jobs import Job
 from ftcoord.engine.layout import Group, Layout, Worker
+from ftcoord.engine.orders import Orders
 from ftcoord.engine.placement import DoesNotFit
-from ftcoord.engine.plans import Orders, Plan, Plans
+from ftcoord.engine.plan import Phase, Plan
+from ftcoord.engine.plans import Plans
 from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.engine.roster import Roster, copies_held
+from ftcoord.engine.routes import Mirroring
+from ftcoord.engine.spares import Spares
 from ftcoord.errors import Unavailable
 
 # How often a change that waits for a long request is considered again.
@@ -49,11 +56,19 @@ class Control:
         timeouts: Timeouts,
         first_epoch: int,
         note: Callable[[str], None],
+        mirroring: Mirroring,
     ) -> None:
         self._engine, self._policy, self._orders = engine, policy, orders
         self._timeouts, self._note = timeouts, note
         self.roster = Roster(timeouts.failure_s)
-        self.plans = Plans(engine, policy.placer, orders, first_epoch, self._release_spares)
+        self.plans = Plans(
+            engine, policy.placer, orders, first_epoch, timeouts.failure_s, self._make_room
+        )
+        self._spares = Spares(policy.placer, self.plans, self.roster, orders)
+        self._warms_spares = bool(mirroring.mode)
+        self.copier = Copier(
+            engine, self.plans, self.roster, orders, mirroring, timeouts.failure_s, self._copied
+        )
         self._deadlines = Deadlines(
             engine, policy.placer, self.plans, self.roster, timeouts.failure_s
         )
@@ -78,6 +93,8 @@ class Control:
             return ""
         if self.plans.by_epoch:
             names = ", ".join(sorted({w.name for plan in self.plans for w in plan.awaited}))
+            if any(plan.copying for plan in self.plans):
+                return "moving the KV cache to its next workers"
             return f"loading the model on {names}" if names else "testing the new pipeline"
         if self.roster.settling:
             return "waiting a moment for more workers to join"
@@ -86,8 +103,10 @@ class Control:
 
     def flush(self) -> None:
         """Send what there is to send. Call it after any event."""
+        self.copier.poll()
         while worker := next(filter(self._may_go, self.roster.leaving), None):
             self._dismiss(worker)
+            self.copier.poll()
         for message in self._engine.poll():
             groups = self.plans.by_epoch[message.epoch].layout.groups
             if isinstance(message, Stop):
@@ -104,6 +123,7 @@ class Control:
         for plan in self.plans:
             if plan.epoch in self.plans.by_epoch:
                 self._miss(plan, self._deadlines.check(plan, elapsed_s))
+        self.copier.tick(elapsed_s)
         if blamed or eased or self._reconsider_at <= now:
             self._replan()
         self._give_up_waiting(elapsed_s)
@@ -139,7 +159,6 @@ class Control:
             self._progressed_at = self._now
 
     def prepared(self, worker: Worker, epoch: int) -> None:
-        self._reconsider(epoch)
         self.plans.prepared(worker, epoch)
 
     def assigned(self, worker: Worker, epoch: int, blocks: int) -> None:
@@ -147,8 +166,15 @@ class Control:
         if plan and worker in plan.awaited and blocks < plan.blocks:
             self.plans.shrink(plan, worker, blocks)
             self._replan()
-        self._reconsider(epoch)
         self.plans.assigned(worker, epoch)
+
+    def fetched(self, number: int, *, failed: bool) -> None:
+        self.copier.fetched(number, failed=failed)
+        if not (failed or self.ready):
+            self._progressed_at = self._now
+
+    def restored(self, worker: Worker, epoch: int, kept: Mask) -> None:
+        self.plans.restored(worker, epoch, kept)
 
     def on_result(self, result: StepResult) -> None:
         if (plan := self.plans.by_epoch.get(result.epoch)) is None:
@@ -160,7 +186,10 @@ class Control:
         self.plans.probed(plan)
         self.has_served, self._last_failure = True, ""
         which = "" if self._policy.replicas == 1 else f"replica {plan.replica} is "
-        self._note(f"{which}ready: {plan.layout}, with a context of {plan.context} tokens")
+        event = f"{which}ready: {plan.layout}, with a context of {plan.context} tokens"
+        if blocks := self.plans.caches[plan.replica].pool.published:
+            event += f", and the KV of {blocks * BLOCK_TOKENS} tokens kept"
+        self._note(event)
         self._replan()  # which ends the plans that it replaces
 
     def lost(self, worker: Worker, cause: str, *, crashed: bool) -> None:
@@ -197,12 +226,11 @@ class Control:
         else:
             self._replan()
 
-    def _reconsider(self, epoch: int) -> None:
+    def _copied(self, plan: Plan, next_phase: Phase) -> None:
         """A request with no stated length may have outgrown a plan that is about to take over."""
-        plan = self.plans.by_epoch.get(epoch)
-        last_chance = plan and not plan.committed and len(plan.awaited) == 1
-        if last_chance and not self._hold_requests([p.layout for p in self.plans if p.wanted]):
+        if not self._hold_requests([each.layout for each in self.plans if each.wanted]):
             self._replan()
+        self.plans.copied(plan, next_phase)
 
     def _blame_ranks(self) -> bool:
         expired = [each for each in self._unexplained if each.until <= self._now]
@@ -230,6 +258,7 @@ class Control:
     def _lose(self, worker: Worker, cause: str) -> list[Job]:
         self.roster.remove(worker)
         self._deadlines.forget(worker)
+        self.plans.caches.forget(worker)
         plans = [plan for plan in self.plans if worker in plan.layout]
         return self._fail(plans, f"lost {worker.name}: {cause}")
 
@@ -255,6 +284,7 @@ class Control:
         self.roster.remove(worker)
         self.roster.pardon(worker.name)
         self._deadlines.forget(worker)
+        self.plans.caches.forget(worker)
         self._orders.dismiss(worker)
         for plan in self.plans:
             if worker in plan.layout:
@@ -274,7 +304,7 @@ class Control:
         self.plans.steer(layouts)
 
         if self.ready:
-            self._release_spares()
+            self._tend_spares(self.roster.workers)
             self._advise(layouts)
         elif not (layouts or self.roster.settling or self.roster.broken_links):
             self._note(self._shortfall)
@@ -321,11 +351,15 @@ class Control:
         placements = [layout.placement for layout in layouts]
         return any(self._engine.would_fit(each.context, each.slots) for each in placements)
 
-    def _release_spares(self) -> None:
-        for worker in self.roster.workers:
-            if worker.holds and worker not in self.plans and worker not in self.roster.settling:
-                worker.holds = None
-                self._orders.release(worker)
+    def _make_room(self, plan: Plan) -> None:
+        """Workers on other devices keep their stages until it serves, in case it never does."""
+        devices = {worker.shared_memory for worker in plan.layout.workers} - {""}
+        self._tend_spares(w for w in self.roster.workers if w.shared_memory in devices)
+
+    def _tend_spares(self, workers: Iterable[Worker]) -> None:
+        self._spares.release(workers)
+        if self._warms_spares:
+            self._spares.warm()
 
     def _give_up_waiting(self, elapsed_s: float) -> None:
         """Past the timeout, a request waits only for an attempt that progresses, until it fails."""

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ftcoord.engine.engine import Engine
 from ftcoord.engine.layout import Group, Worker
 from ftcoord.engine.placement import Placer
-from ftcoord.engine.plans import Phase, Plan, Plans
+from ftcoord.engine.plan import Phase, Plan
+from ftcoord.engine.plans import Plans
 from ftcoord.engine.roster import Roster
 
 # In units of failure_timeout_s. A worker that has fallen silent must be missed first.
@@ -19,6 +20,7 @@ _TASKS = {
     Phase.PREPARING: "fetching its weights",
     Phase.LOADING: "loading its layers",
     Phase.ASSIGNING: "loading its layers",
+    Phase.RESTORING: "taking up the KV cache",
 }
 
 
@@ -61,7 +63,7 @@ class Deadlines:
                 moved = pulse.fetched != before.fetched
             else:
                 moved = pulse.worked != before.worked
-            if moved and worker in (plan.awaited or plan.layout.workers):
+            if moved and not plan.copying and worker in (plan.awaited or plan.layout.workers):
                 plan.quiet_s = 0.0
                 extended = extended or not plan.serving
         return extended
@@ -70,7 +72,9 @@ class Deadlines:
         self._pulses.pop(worker, None)
 
     def check(self, plan: Plan, elapsed_s: float) -> Hung | DeadLink | None:
-        """Let time pass for a plan."""
+        """Let time pass for a plan. Nobody is at fault for copies that take too long."""
+        if plan.copying:
+            return None
         step = 0  # the probe
         if plan.serving:
             in_flight = self._engine.schedulers[plan.epoch].in_flight

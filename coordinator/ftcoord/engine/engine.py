@@ -9,6 +9,7 @@ from functools import partial
 from ftcluster.steps import NOT_FINITE, Step, StepResult, Stop
 from ftcoord.engine import routing
 from ftcoord.engine.beams import BeamJob
+from ftcoord.engine.blocks import BlockPool
 from ftcoord.engine.job_queue import JobQueue
 from ftcoord.engine.jobs import Call, Job, Listener, RequestState, SampleJob
 from ftcoord.engine.pipeline import Pipeline
@@ -33,11 +34,13 @@ class Engine:
         self._slots = 0  # likewise
         self._planned: Sequence[int] = ()  # the contexts of the pipelines to come
         self.schedulers: dict[int, Scheduler] = {}  # by epoch: one for each replica that serves
+        self.paused: Collection[int] = ()  # the epochs that begin no step, since they are to end
         self.requests: dict[RequestState, None] = {}
         self._queue = JobQueue()
         self._suspects = Suspects(self._queue)
         self._holding = False
         self._held: dict[Job, None] = {}
+        self._recomputed = 0  # in the epochs that have ended
 
     @property
     def queued(self) -> int:
@@ -46,6 +49,10 @@ class Engine:
     @property
     def running(self) -> int:
         return sum(scheduler.running_sequences for scheduler in self.schedulers.values())
+
+    @property
+    def tokens_recomputed(self) -> int:
+        return self._recomputed + sum(each.kv.recomputed for each in self.schedulers.values())
 
     @property
     def busy(self) -> bool:
@@ -100,6 +107,10 @@ class Engine:
                 self._queue.add(job)
             self._held.clear()
 
+    def park(self, jobs: set[Job]) -> None:
+        """Keep these jobs, and no others, waiting for the pipeline that will have their blocks."""
+        self._queue.parked = jobs
+
     def expect(self, contexts: Sequence[int]) -> None:
         """Take note of the contexts of the pipelines to come."""
         if contexts != self._planned:
@@ -113,11 +124,11 @@ class Engine:
             return []
         return [state for state in self.requests if state.longest > largest]
 
-    def start(self, pipeline: Pipeline) -> None:
-        """Begin an epoch, with an empty KV cache."""
+    def start(self, pipeline: Pipeline, pool: BlockPool) -> None:
+        """Begin an epoch, whose stages have the blocks that are cached in `pool`."""
         policy = self._policy
         self.schedulers[pipeline.epoch] = Scheduler(
-            pipeline, self._queue, policy.max_running, policy.prefix_cache, policy.speculation
+            pipeline, pool, self._queue, policy.max_running, policy.prefix_cache, policy.speculation
         )
         self._refit()
 
@@ -126,6 +137,8 @@ class Engine:
         scheduler = self.schedulers.pop(epoch)
         flying = {job: None for flights in scheduler.in_flight.values() for job, _, _ in flights}
         running = list(scheduler.running)
+        self._recomputed += scheduler.kv.recomputed
+        scheduler.kv.ending = True
         for job in reversed(running):
             scheduler.preempt(job)
         self._suspects.set_aside(running, self.schedulers.values())
@@ -150,14 +163,15 @@ class Engine:
         while moved:
             moved = False
             for scheduler, source in self._sources():
-                step, kv = scheduler.schedule(source), scheduler.kv
+                is_paused, kv = scheduler.pipeline.epoch in self.paused, scheduler.kv
+                step = None if is_paused else scheduler.schedule(source)
                 if kv.stops:
                     yield Stop(scheduler.pipeline.epoch, kv.stops)
                     kv.stops = {}
                 if step:
                     yield step
                     moved = True
-                elif job := scheduler.outgrown():
+                elif not is_paused and (job := scheduler.outgrown()):
                     message = "the beams outgrew the KV cache: lower beam_width or max_new_tokens"
                     self.fail(job.state, ResourceExhausted(message))
                     moved = True
@@ -173,6 +187,7 @@ class Engine:
         sources = self._suspects.isolate(replicas)
         if not queue:
             return [(replica, sources.get(replica)) for replica in replicas]
+        sources |= {each: None for each in replicas if each.pipeline.epoch in self.paused}
         admitting = [replica for replica in replicas if replica not in sources]
         routing.share_out(queue, admitting)
         for replica in admitting:

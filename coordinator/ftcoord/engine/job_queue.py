@@ -11,6 +11,7 @@ class JobQueue:
         self._turns: OrderedDict[Call, None] = OrderedDict()
         self._jobs = 0
         self.multi_job_calls: dict[Call, None] = {}  # the calls that have several jobs running
+        self.parked: set[Job] = set()  # they wait for the plan that will have their KV blocks
 
     def __len__(self) -> int:
         return self._jobs
@@ -21,7 +22,8 @@ class JobQueue:
 
     def heads(self) -> Iterator[Job]:
         """The first job of each call, in turn."""
-        return (next(iter(call.waiting)) for call in self._turns)
+        heads = (next(iter(call.waiting)) for call in self._turns)
+        return (job for job in heads if job not in self.parked)
 
     def add(self, job: Job) -> None:
         call = job.state.call

@@ -10,18 +10,24 @@ from hashlib import blake2b
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcoord.engine.blocks import BlockPool
 
+_OWNERS = itertools.count()
+
 
 class Tokens:
     """Ids that only grow, and the prefix-cache key of each full block of them."""
 
-    __slots__ = ("_keys", "ids")
+    __slots__ = ("_keys", "ids", "owner", "reached")
 
-    def __init__(self, ids: array[int], keys: list[bytes] | None = None) -> None:
+    def __init__(self, ids: array[int]) -> None:
         self.ids = ids
-        self._keys = keys or []
+        self._keys: list[bytes] = []
+        self.owner = next(_OWNERS).to_bytes(8)  # marks the keys that no other job may find
+        self.reached = 0  # how many of them were computed under the last admission
 
     def copy(self) -> Tokens:
-        return Tokens(self.ids[:], self._keys[:])
+        twin = Tokens(self.ids[:])
+        twin._keys, twin.owner = self._keys[:], self.owner
+        return twin
 
     def key(self, block: int) -> bytes:
         """A hash of this block and all before it. It is cryptographic, as clients share a cache."""
@@ -37,7 +43,7 @@ class Sequence:
     id: int  # fresh for each admission, so a late result or Stop cannot reach a successor
     tokens: Tokens
     blocks: array[int]
-    cacheable: bool
+    cacheable: bool  # or else only its own job finds its blocks, and only under the next plan
     scheduled: int  # positions that have been sent
     confirmed: int  # positions that every stage has computed
     long: bool = False  # its keys are those of a sequence past ModelSpec.long_after
@@ -49,19 +55,28 @@ class Sequence:
 class KvManager:
     """Who holds which blocks, in one epoch. There must be a slot for every running sequence."""
 
-    def __init__(self, blocks: int, slots: int = 0) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(self, pool: BlockPool, slots: int = 0) -> None:
+        self.pool = pool
+        self.ending = False  # the epoch, so all full blocks are worth keeping for the next
+        self.recomputed = 0  # positions that an earlier admission had computed
         self.slots = BlockPool(slots) if slots else None
         self.stops: dict[int, int] = {}  # owed to the stages: see Stop.last_steps
         self._ids = itertools.count(1)
 
-    def lookup(self, tokens: Tokens, reusable: int, long: bool) -> array[int] | None:
-        """The cached blocks among the first `reusable` positions, or None if the rest lack room."""
+    def lookup(
+        self, tokens: Tokens, reusable: range, cacheable: bool, long: bool
+    ) -> array[int] | None:
+        """The cached blocks to start from, or None if the rest lack room.
+
+        `reusable` are the positions at which computing may begin, besides 0.
+        """
         hits = array("i")
-        for index in range(reusable // BLOCK_TOKENS):
-            if (block := self.pool.find(_key(tokens, index, long))) is None:
+        for index in range((reusable.stop - 1) // BLOCK_TOKENS):
+            if (block := self.pool.find(_key(tokens, index, cacheable, long))) is None:
                 break
             hits.append(block)
+        if len(hits) * BLOCK_TOKENS not in reusable:
+            del hits[:]
         needed = blocks_for(len(tokens.ids)) - sum(map(self.pool.is_used, hits))
         return hits if needed <= self.pool.available else None
 
@@ -70,6 +85,7 @@ class KvManager:
         for block in hits:
             self.pool.share(block)
         known = len(hits) * BLOCK_TOKENS
+        self.recomputed += max(0, tokens.reached - known)
         sequence = Sequence(next(self._ids), tokens, hits, cacheable, known, known, long)
         if self.slots:
             sequence.slot = self.slots.allocate()
@@ -122,21 +138,25 @@ class KvManager:
             sequence.blocks.append(self.pool.allocate())
 
     def confirm(self, sequence: Sequence, positions: int) -> None:
-        if sequence.cacheable:
+        if not self.slots:  # without its state, a sequence can do nothing with its blocks
             for index in range(sequence.confirmed // BLOCK_TOKENS, positions // BLOCK_TOKENS):
-                key = _key(sequence.tokens, index, sequence.long)
+                key = _key(sequence.tokens, index, sequence.cacheable, sequence.long)
                 self.pool.publish(sequence.blocks[index], key)
         sequence.confirmed = positions
 
     def retire(self, sequence: Sequence) -> None:
         """Free its blocks at once: stages run steps in order, so rows in flight finish first."""
+        pool = self.pool
         for block in reversed(sequence.blocks):  # so that the cache forgets a prefix from its end
-            self.pool.release(block)
+            is_useful = self.ending or (sequence.cacheable and not pool.has_twin(block))
+            pool.release(block, cache=is_useful)
+        sequence.tokens.reached = min(sequence.scheduled, len(sequence.tokens.ids))
         if self.slots:
             self.slots.release(sequence.slot)
         if sequence.last_step:
             self.stops[sequence.id] = sequence.last_step
 
 
-def _key(tokens: Tokens, block: int, long: bool) -> bytes:
-    return tokens.key(block) + b"long" if long else tokens.key(block)
+def _key(tokens: Tokens, block: int, cacheable: bool, long: bool) -> bytes:
+    key = tokens.key(block) if cacheable else tokens.key(block) + tokens.owner
+    return key + b"long" if long else key

@@ -31,6 +31,7 @@ class Worker:
     card: str = ""  # its GPU's UUID
     reserves_kv: bool = False  # it takes its KV cache's memory at once, and not page by page
     proven_bytes: float = math.inf  # what it turned out to have, when that fell short of a plan
+    host_bytes: int = 0  # the memory of its host, in a share of which it keeps copies of KV blocks
 
 
 Group = tuple[Worker, ...]  # a stage's ranks

@@ -20,7 +20,6 @@ class Pipeline:
 
     epoch: int
     stages: int
-    blocks: int
     max_context: int
     step_tokens: int
     overhead_tokens: float

@@ -20,7 +20,8 @@ from ftcoord.engine.costs import Costs, Table, draft_bytes, of
 from ftcoord.engine.pipeline import Attention
 
 # A full step should take about this long on the slowest stage, or streams would stutter.
-_STEP_S, _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 0.3, 32, 4096
+FULL_STEP_S = 0.3
+_FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 32, 4096
 # What a step costs a stage besides its kernels: decoding it, indexing it and sending it on.
 _HANDLING_S = 0.002
 # `max_context: auto` gives way to memory, but not below this.
@@ -123,7 +124,7 @@ class Placer:
         for stage, run in zip(stages, runs, strict=True):
             flops_s = max(flops_s, of(costs.flops, run) / stage.flops_per_s)
             reading_s = max(reading_s, of(costs.layer_bytes, run) / stage.bytes_per_s)
-        step_tokens = int(_STEP_S / flops_s) // BLOCK_TOKENS * BLOCK_TOKENS
+        step_tokens = int(FULL_STEP_S / flops_s) // BLOCK_TOKENS * BLOCK_TOKENS
         step_tokens = min(max(step_tokens, _FEWEST_STEP_TOKENS), _MOST_STEP_TOKENS)
         return Placement(
             layers=tuple(runs),
@@ -132,7 +133,7 @@ class Placer:
             slots=slots,
             step_tokens=step_tokens,
             overhead_tokens=(reading_s + _HANDLING_S) / flops_s,
-            attention=self._attention(stages, runs, max(flops_s, _STEP_S / step_tokens)),
+            attention=self._attention(stages, runs, max(flops_s, FULL_STEP_S / step_tokens)),
             step_s=max(map(self._step_s, stages, runs)),
             token_s=sum(map(self._token_s, stages, runs)),
         )

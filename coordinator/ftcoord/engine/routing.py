@@ -58,7 +58,8 @@ def share_out(queue: JobQueue, replicas: Sequence[Scheduler]) -> None:
     """
     if not (queue and queue.multi_job_calls):
         return
-    needy = _neediest(queue)
+    if (needy := _neediest(queue)) is None:
+        return
     call = needy.state.call
     while queue.multi_job_calls:
         greedy = max(queue.multi_job_calls, key=lambda each: each.running)
@@ -78,10 +79,10 @@ def share_out(queue: JobQueue, replicas: Sequence[Scheduler]) -> None:
         queue.favour(call)
 
 
-def _neediest(queue: JobQueue) -> Job:
+def _neediest(queue: JobQueue) -> Job | None:
     heads = []
     for job in queue.heads():
         if not job.state.call.running:
             return job
         heads.append(job)
-    return min(heads, key=lambda job: job.state.call.running)
+    return min(heads, key=lambda job: job.state.call.running, default=None)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ftcluster.drafts import FREE_ROWS
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcluster.steps import Row, Step
+from ftcoord.engine.blocks import BlockPool
 from ftcoord.engine.job_queue import JobQueue
 from ftcoord.engine.jobs import Job
 from ftcoord.engine.kv_manager import KvManager, Sequence
@@ -45,13 +46,14 @@ class Scheduler:
     def __init__(
         self,
         pipeline: Pipeline,
+        pool: BlockPool,
         queue: JobQueue,
         max_running: int,
         prefix_cache: bool,
         speculation: bool,
     ) -> None:
         self.pipeline = pipeline
-        self.kv = KvManager(pipeline.blocks, pipeline.slots)
+        self.kv = KvManager(pool, pipeline.slots)
         self.running: dict[Job, None] = {}  # oldest first
         self.running_sequences = 0
         self.in_flight: dict[int, list[Flight]] = {}
@@ -84,8 +86,8 @@ class Scheduler:
         length = len(job.known.ids)
         if length > self._longest(job):
             job.long = True
-        reusable = job.first_sampled if self._is_cacheable(job) else 0
-        if (hits := self.kv.lookup(job.known, reusable, job.long)) is None:
+        reusable = range(job.state.request.span.length, job.first_sampled + 1)
+        if (hits := self.kv.lookup(job.known, reusable, self._is_cacheable(job), job.long)) is None:
             return None
         return Admission(job, hits, length - len(hits) * BLOCK_TOKENS)
 

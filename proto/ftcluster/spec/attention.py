@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from ftcluster.records import DTYPE_BYTES, Dtype
-from ftcluster.spec.blocks import BLOCK_TOKENS
 from ftcluster.spec.mixer import Mixer
 from ftcluster.spec.positions import Growth
 from ftcluster.spec.weights import Norm, Split, Weight, norm_weights, projection
@@ -51,7 +49,5 @@ class Attention(Mixer):
     def reach(self, context: int) -> int:
         return min(context, self.window or context)
 
-    def block_bytes(self, dtype: Dtype, ranks: int) -> int:
-        if self.cache_of is not None:
-            return 0
-        return 2 * BLOCK_TOKENS * (self.kv_heads // ranks) * self.head_size * DTYPE_BYTES[dtype]
+    def cache_shape(self, ranks: int) -> tuple[int, int, int] | None:
+        return (2, self.kv_heads // ranks, self.head_size) if self.cache_of is None else None

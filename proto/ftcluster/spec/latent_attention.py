@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ftcluster.formats import Floats
-from ftcluster.records import DTYPE_BYTES, Dtype
-from ftcluster.spec.blocks import BLOCK_TOKENS
 from ftcluster.spec.mixer import Mixer
 from ftcluster.spec.weights import Norm, Split, Weight, norm_weights, projection
 
@@ -63,6 +61,6 @@ class LatentAttention(Mixer):
     def context_flops(self, context: int) -> int:
         return 2 * context * self.heads * (self.cached_size + self.latent_size)
 
-    def block_bytes(self, dtype: Dtype, ranks: int) -> int:
+    def cache_shape(self, ranks: int) -> tuple[int, int, int]:
         """Every rank holds all of it."""
-        return BLOCK_TOKENS * self.cached_size * DTYPE_BYTES[dtype]
+        return 1, 1, self.cached_size

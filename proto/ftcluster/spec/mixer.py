@@ -1,9 +1,11 @@
 """What every mixer says about itself. A mixer is the part of a layer that sees other tokens."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from ftcluster.records import Dtype, Frozen
+from ftcluster.records import DTYPE_BYTES, Dtype, Frozen
+from ftcluster.spec.blocks import BLOCK_TOKENS
 from ftcluster.spec.positions import PrefixMarks, Rotary
 from ftcluster.spec.weights import Weight
 
@@ -29,9 +31,14 @@ class Mixer(Frozen, ABC):
         """How many of the context's positions a token at its end attends to."""
         return context
 
+    def cache_shape(self, ranks: int) -> tuple[int, int, int] | None:
+        """What one rank caches of a token, if anything: kinds, KV heads, head size."""
+        return None
+
     def block_bytes(self, dtype: Dtype, ranks: int) -> int:
         """The size of one block of the KV cache, on one rank."""
-        return 0
+        shape = self.cache_shape(ranks)
+        return BLOCK_TOKENS * math.prod(shape) * DTYPE_BYTES[dtype] if shape else 0
 
     def state_bytes(self, ranks: int) -> int:
         """The size of one sequence's recurrent state, on one rank."""

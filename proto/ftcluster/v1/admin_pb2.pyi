@@ -75,6 +75,9 @@ class ClusterStatus(_message.Message):
     FAILOVERS_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     JOIN_COMMAND_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_FULL_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_MIRRORED_FIELD_NUMBER: _builtins.int
+    TOKENS_RECOMPUTED_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """A whole pipeline stands."""
     reason: _builtins.str
@@ -101,6 +104,12 @@ class ClusterStatus(_message.Message):
     """Pipelines lost to a failure, since the coordinator started."""
     join_command: _builtins.str
     """What starts a worker for this cluster. It holds no secret."""
+    kv_blocks_full: _builtins.int
+    """Those that a new plan could keep, in use or in the prefix cache."""
+    kv_blocks_mirrored: _builtins.int
+    """Of those, the ones that would outlive any one worker."""
+    tokens_recomputed: _builtins.int
+    """Computed again after a new plan or a preemption."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """Each replica's stages in order, then the spares."""
@@ -132,10 +141,13 @@ class ClusterStatus(_message.Message):
         failovers: _builtins.int = ...,
         replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
         join_command: _builtins.str = ...,
+        kv_blocks_full: _builtins.int = ...,
+        kv_blocks_mirrored: _builtins.int = ...,
+        tokens_recomputed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "events", b"events", "failovers", b"failovers", "join_command", b"join_command", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "layers", b"layers", "max_context", b"max_context", "model", b"model", "queued", b"queued", "ready", b"ready", "reason", b"reason", "replicas", b"replicas", "running", b"running", "tokens_generated", b"tokens_generated", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "events", b"events", "failovers", b"failovers", "join_command", b"join_command", "kv_blocks_full", b"kv_blocks_full", "kv_blocks_mirrored", b"kv_blocks_mirrored", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "layers", b"layers", "max_context", b"max_context", "model", b"model", "queued", b"queued", "ready", b"ready", "reason", b"reason", "replicas", b"replicas", "running", b"running", "tokens_generated", b"tokens_generated", "tokens_recomputed", b"tokens_recomputed", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -154,6 +166,8 @@ class ReplicaStatus(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_FULL_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_MIRRORED_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """From 0. A lost replica's index goes to the next one that is formed."""
     ready: _builtins.bool
@@ -162,6 +176,8 @@ class ReplicaStatus(_message.Message):
     running: _builtins.int
     kv_blocks_used: _builtins.int
     kv_blocks_total: _builtins.int
+    kv_blocks_full: _builtins.int
+    kv_blocks_mirrored: _builtins.int
     def __init__(
         self,
         *,
@@ -172,10 +188,12 @@ class ReplicaStatus(_message.Message):
         running: _builtins.int = ...,
         kv_blocks_used: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
+        kv_blocks_full: _builtins.int = ...,
+        kv_blocks_mirrored: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "index", b"index", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "max_context", b"max_context", "ready", b"ready", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "index", b"index", "kv_blocks_full", b"kv_blocks_full", "kv_blocks_mirrored", b"kv_blocks_mirrored", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "max_context", b"max_context", "ready", b"ready", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,6 +233,8 @@ class WorkerStatus(_message.Message):
     QUARANTINE_S_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
+    MIRROR_BYTES_FIELD_NUMBER: _builtins.int
+    KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___WorkerState.ValueType
     stage: _builtins.int
@@ -249,7 +269,7 @@ class WorkerStatus(_message.Message):
     kv_bytes: _builtins.int
     """What its stage's KV cache takes when full."""
     load_progress: _builtins.float
-    """From 0 to 1, while loading."""
+    """From 0 to 1, while loading. 1 on a spare that is loaded."""
     bandwidth_bytes_per_s: _builtins.float
     """The rate at which it read weights when it joined."""
     address: _builtins.str
@@ -266,6 +286,10 @@ class WorkerStatus(_message.Message):
     """On a last stage: the draft tokens that it has checked."""
     draft_tokens_accepted: _builtins.int
     """Of those, the ones that the model sampled too."""
+    mirror_bytes: _builtins.int
+    """Host memory that holds copies of other workers' KV blocks."""
+    kv_bytes_received: _builtins.int
+    """Copied from other workers, for a mirror or a new plan."""
     def __init__(
         self,
         *,
@@ -297,10 +321,12 @@ class WorkerStatus(_message.Message):
         quarantine_s: _builtins.float = ...,
         draft_tokens: _builtins.int = ...,
         draft_tokens_accepted: _builtins.int = ...,
+        mirror_bytes: _builtins.int = ...,
+        kv_bytes_received: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "replica", b"replica", "stage", b"stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "name", b"name", "quarantine_s", b"quarantine_s", "rank", b"rank", "replica", b"replica", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "_stage", b"_stage", "address", b"address", "bandwidth_bytes_per_s", b"bandwidth_bytes_per_s", "busy_s", b"busy_s", "device", b"device", "draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "first_layer", b"first_layer", "hop_s", b"hop_s", "hops", b"hops", "kernels", b"kernels", "kv_bytes", b"kv_bytes", "kv_bytes_received", b"kv_bytes_received", "layer_count", b"layer_count", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "memory_bytes", b"memory_bytes", "mirror_bytes", b"mirror_bytes", "name", b"name", "quarantine_s", b"quarantine_s", "rank", b"rank", "replica", b"replica", "rows_skipped", b"rows_skipped", "stage", b"stage", "state", b"state", "step_bytes", b"step_bytes", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes", b"weight_bytes", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
     _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015

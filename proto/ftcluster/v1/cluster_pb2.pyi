@@ -179,6 +179,8 @@ class WorkerMessage(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     PRECOMPILED_FIELD_NUMBER: _builtins.int
+    FETCHED_FIELD_NUMBER: _builtins.int
+    RESTORED_FIELD_NUMBER: _builtins.int
     failed: _builtins.str
     """The worker cannot go on, and why. It will join anew if it recovers."""
     precompiled: _builtins.int
@@ -199,6 +201,10 @@ class WorkerMessage(_message.Message):
     def leaving(self) -> Global___Empty:
         """It has had a SIGTERM, or belongs with another coordinator."""
 
+    @_builtins.property
+    def fetched(self) -> Global___Fetched: ...
+    @_builtins.property
+    def restored(self) -> Global___Restored: ...
     def __init__(
         self,
         *,
@@ -211,12 +217,14 @@ class WorkerMessage(_message.Message):
         failed: _builtins.str = ...,
         leaving: Global___Empty | None = ...,
         precompiled: _builtins.int = ...,
+        fetched: Global___Fetched | None = ...,
+        restored: Global___Restored | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "precompiled", b"precompiled", "prepared", b"prepared", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "fetched", b"fetched", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "precompiled", b"precompiled", "prepared", b"prepared", "restored", b"restored", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "precompiled", b"precompiled", "prepared", b"prepared", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "failed", b"failed", "fetched", b"fetched", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "leaving", b"leaving", "link_failed", b"link_failed", "precompiled", b"precompiled", "prepared", b"prepared", "restored", b"restored", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "heartbeat", "prepared", "assigned", "result", "link_failed", "failed", "leaving", "precompiled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "heartbeat", "prepared", "assigned", "result", "link_failed", "failed", "leaving", "precompiled", "fetched", "restored"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -240,6 +248,7 @@ class Hello(_message.Message):
     FLOPS_PER_S_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
     HOLDS_MODEL_FIELD_NUMBER: _builtins.int
+    HOST_BYTES_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     MOVED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
@@ -258,6 +267,8 @@ class Hello(_message.Message):
     bytes_per_s: _builtins.float
     flops_per_s: _builtins.float
     holds_model: _builtins.str
+    host_bytes: _builtins.int
+    """The host's free memory, in a share of which it keeps copies of KV."""
     epoch: _builtins.int
     """The latest that it has heard of, from any coordinator."""
     moved: _builtins.bool
@@ -285,12 +296,13 @@ class Hello(_message.Message):
         flops_per_s: _builtins.float = ...,
         holds: Global___Role | None = ...,
         holds_model: _builtins.str = ...,
+        host_bytes: _builtins.int = ...,
         epoch: _builtins.int = ...,
         moved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "instance", b"instance", "kernels", b"kernels", "memory_bytes", b"memory_bytes", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "memory_bytes", b"memory_bytes", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,6 +327,8 @@ class Heartbeat(_message.Message):
     PULSE_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
+    MIRROR_BYTES_FIELD_NUMBER: _builtins.int
+    KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     live_sequences: _builtins.int
     tokens_computed: _builtins.int
     stops_received: _builtins.int
@@ -327,6 +341,8 @@ class Heartbeat(_message.Message):
     steps: _builtins.int
     draft_tokens: _builtins.int
     draft_tokens_accepted: _builtins.int
+    mirror_bytes: _builtins.int
+    kv_bytes_received: _builtins.int
     @_builtins.property
     def pulse(self) -> Global___Pulse: ...
     def __init__(
@@ -345,10 +361,12 @@ class Heartbeat(_message.Message):
         pulse: Global___Pulse | None = ...,
         draft_tokens: _builtins.int = ...,
         draft_tokens_accepted: _builtins.int = ...,
+        mirror_bytes: _builtins.int = ...,
+        kv_bytes_received: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pulse", b"pulse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "hop_s", b"hop_s", "hops", b"hops", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "pulse", b"pulse", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "hop_s", b"hop_s", "hops", b"hops", "kv_bytes_received", b"kv_bytes_received", "live_sequences", b"live_sequences", "load_progress", b"load_progress", "mirror_bytes", b"mirror_bytes", "pulse", b"pulse", "rows_skipped", b"rows_skipped", "steps", b"steps", "stops_received", b"stops_received", "tokens_computed", b"tokens_computed", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,6 +456,52 @@ class Assigned(_message.Message):
 Global___Assigned: _TypeAlias = Assigned  # noqa: Y015
 
 @_typing.final
+class Fetched(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    failed: _builtins.bool
+    """Some of the blocks may have arrived all the same."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        failed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fetched: _TypeAlias = Fetched  # noqa: Y015
+
+@_typing.final
+class Restored(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    kept: _builtins.bytes
+    """bool, by block: whether each of its layers has it."""
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        kept: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "kept", b"kept"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Restored: _TypeAlias = Restored  # noqa: Y015
+
+@_typing.final
 class LinkFailed(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -476,11 +540,16 @@ class Order(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     EXPEL_FIELD_NUMBER: _builtins.int
     PRECOMPILE_FIELD_NUMBER: _builtins.int
+    WARM_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
+    RESTORE_FIELD_NUMBER: _builtins.int
     expel: _builtins.str
     """It has missed a deadline, and this says which. It may join anew."""
     @_builtins.property
     def model(self) -> Global___Model:
-        """Before the first Prepare."""
+        """Before any order that needs it."""
 
     @_builtins.property
     def prepare(self) -> Global___Prepare: ...
@@ -502,6 +571,20 @@ class Order(_message.Message):
     def stop(self) -> Global___Stop: ...
     @_builtins.property
     def precompile(self) -> Global___Precompile: ...
+    @_builtins.property
+    def warm(self) -> Global___Warm: ...
+    @_builtins.property
+    def fetch(self) -> Global___Fetch: ...
+    @_builtins.property
+    def forget(self) -> Global___Forget: ...
+    @_builtins.property
+    def seal(self) -> Global___Generations:
+        """That plan has ended, and left these blocks with its stages."""
+
+    @_builtins.property
+    def restore(self) -> Global___Generations:
+        """After Assigned: put these blocks under their ids, and answer."""
+
     def __init__(
         self,
         *,
@@ -514,16 +597,186 @@ class Order(_message.Message):
         stop: Global___Stop | None = ...,
         expel: _builtins.str = ...,
         precompile: Global___Precompile | None = ...,
+        warm: Global___Warm | None = ...,
+        fetch: Global___Fetch | None = ...,
+        forget: Global___Forget | None = ...,
+        seal: Global___Generations | None = ...,
+        restore: Global___Generations | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "step", b"step", "stop", b"stop"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "fetch", b"fetch", "forget", b"forget", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "restore", b"restore", "seal", b"seal", "step", b"step", "stop", b"stop", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "step", b"step", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "fetch", b"fetch", "forget", b"forget", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "restore", b"restore", "seal", b"seal", "step", b"step", "stop", b"stop", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["model", "prepare", "assign", "release", "dismiss", "step", "stop", "expel", "precompile"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["model", "prepare", "assign", "release", "dismiss", "step", "stop", "expel", "precompile", "warm", "fetch", "forget", "seal", "restore"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Warm(_message.Message):
+    """To a spare: fetch the whole model's weights. It sends no answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    ranks: _builtins.int
+    load: _builtins.bool
+    """Keep them loaded too, or else unloaded."""
+    def __init__(
+        self,
+        *,
+        ranks: _builtins.int = ...,
+        load: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Warm: _TypeAlias = Warm  # noqa: Y015
+
+@_typing.final
+class Fetch(_message.Message):
+    """Copy KV blocks from `source`, to which this message is passed on. See ftcluster.kv.Fetch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    GENERATIONS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    URGENT_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    replica: _builtins.int
+    rank: _builtins.int
+    ranks: _builtins.int
+    epoch: _builtins.int
+    blocks: _builtins.bytes
+    """int64, as are the next two."""
+    generations: _builtins.bytes
+    rows: _builtins.bytes
+    capacity: _builtins.int
+    urgent: _builtins.bool
+    @_builtins.property
+    def source(self) -> Global___Peer: ...
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        source: Global___Peer | None = ...,
+        replica: _builtins.int = ...,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+        rank: _builtins.int = ...,
+        ranks: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+        blocks: _builtins.bytes = ...,
+        generations: _builtins.bytes = ...,
+        rows: _builtins.bytes = ...,
+        capacity: _builtins.int = ...,
+        urgent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "capacity", b"capacity", "epoch", b"epoch", "generations", b"generations", "id", b"id", "layers", b"layers", "rank", b"rank", "ranks", b"ranks", "replica", b"replica", "rows", b"rows", "source", b"source", "urgent", b"urgent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fetch: _TypeAlias = Fetch  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    """The head of some of one layer's blocks, in answer to a Fetch. An empty head ends the answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    INTERLEAVE_FIELD_NUMBER: _builtins.int
+    CRC32_FIELD_NUMBER: _builtins.int
+    layer: _builtins.int
+    places: _builtins.bytes
+    """int64: of each block, in the lists of the Fetch."""
+    interleave: _builtins.int
+    """The order of the values in a block. See Ops.cache_interleave."""
+    crc32: _builtins.int
+    def __init__(
+        self,
+        *,
+        layer: _builtins.int = ...,
+        places: _builtins.bytes = ...,
+        interleave: _builtins.int = ...,
+        crc32: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "interleave", b"interleave", "layer", b"layer", "places", b"places"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
+
+@_typing.final
+class Forget(_message.Message):
+    """Free the copies of these layers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    replica: _builtins.int
+    rank: _builtins.int
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        replica: _builtins.int = ...,
+        rank: _builtins.int = ...,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "rank", b"rank", "replica", b"replica"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forget: _TypeAlias = Forget  # noqa: Y015
+
+@_typing.final
+class Generations(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    BY_BLOCK_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    by_block: _builtins.bytes
+    """int64. 0 for a block that holds nothing worth keeping."""
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        by_block: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_block", b"by_block", "epoch", b"epoch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Generations: _TypeAlias = Generations  # noqa: Y015
 
 @_typing.final
 class Precompile(_message.Message):
@@ -672,7 +925,7 @@ Global___Prepare: _TypeAlias = Prepare  # noqa: Y015
 
 @_typing.final
 class Assign(_message.Message):
-    """Between two steps, forget every sequence and take up what was prepared."""
+    """Between two steps, forget every sequence and take up what was prepared. KV blocks stay."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -684,6 +937,8 @@ class Assign(_message.Message):
     STALL_TIMEOUT_S_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    GENERATIONS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     step_tokens: _builtins.int
     """No step is larger."""
@@ -695,6 +950,9 @@ class Assign(_message.Message):
     """Where the stage's ranks find each other."""
     slots: _builtins.int
     """For recurrent states. 0 if the model has none."""
+    replica: _builtins.int
+    generations: _builtins.bytes
+    """Once no plan serves from the blocks: see Generations."""
     @_builtins.property
     def prepared(self) -> Global___Prepare: ...
     def __init__(
@@ -708,12 +966,16 @@ class Assign(_message.Message):
         stall_timeout_s: _builtins.float = ...,
         rendezvous: _builtins.str = ...,
         slots: _builtins.int = ...,
+        replica: _builtins.int = ...,
+        generations: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prepared", b"prepared"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_generations", b"_generations", "generations", b"generations", "prepared", b"prepared"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "max_context", b"max_context", "prepared", b"prepared", "rendezvous", b"rendezvous", "slots", b"slots", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_generations", b"_generations", "blocks", b"blocks", "generations", b"generations", "max_context", b"max_context", "prepared", b"prepared", "rendezvous", b"rendezvous", "replica", b"replica", "slots", b"slots", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__generations: _TypeAlias = _typing.Literal["generations"]  # noqa: Y015
+    _WhichOneofArgType__generations: _TypeAlias = _typing.Literal["_generations", b"_generations"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__generations) -> _WhichOneofReturnType__generations | None: ...
 
 Global___Assign: _TypeAlias = Assign  # noqa: Y015
 

@@ -19,7 +19,7 @@ class Attention(Mixer):
             self.gate = loader.pack(gate)
         self.norms = HeadNorms(loader.norm("query_norm", mixer.head_norm))
         if mixer.cache_of is None:
-            self.cache_shape = 2, mixer.kv_heads // loader.role.ranks, mixer.head_size
+            self.cache_shape = mixer.cache_shape(loader.role.ranks)
             self.qkv = loader.pack(query, loader.rows("key"), loader.rows("value"))
             key_norm = loader.norm("key_norm", mixer.head_norm)
             self.norms = self.norms._replace(key=key_norm, value=self._value_norm())

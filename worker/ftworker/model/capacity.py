@@ -18,21 +18,29 @@ _COLLECTIVES_HEADROOM = 1 << 30
 _ATTEMPTS = (1.0, 0.9, 0.7, 0.4, 0.1)
 
 
-def largest_step(tokens: int, rows: int, max_context: int) -> tuple[list[Row], dict[int, History]]:
-    """The step that takes the most memory, with every sampling option on. It uses only block 0."""
+def largest_step(
+    tokens: int, rows: int, max_context: int, block: int
+) -> tuple[list[Row], dict[int, History]]:
+    """The step that takes the most memory, with every sampling option on. It uses one block."""
     count = min(rows, tokens)
     length = min(-(-tokens // count), max_context)
-    row = Row(0, 0, array("i", [0]) * length, array("i", [0]) * blocks_for(length), length)
+    row = Row(0, 0, array("i", [0]) * length, array("i", [block]) * blocks_for(length), length)
     sampling = Sampling(temperature=1.0, logit_bias=((0, 1.0),))
     return [row] * count, {0: History(SequenceStart(0, row.tokens, 0, sampling, top=1, branches=1))}
 
 
 def fit_blocks(
-    gpu: Gpu, wanted: int, block_bytes: int, ranks: int, prepare: Callable[[int], None]
+    gpu: Gpu,
+    wanted: int,
+    block_bytes: int,
+    kept_bytes: int,
+    ranks: int,
+    prepare: Callable[[int], None],
 ) -> int:
     """The capacity, at most `wanted`, for which `prepare` was last called and did not run out.
 
     `prepare(blocks)` allocates all that a plan of that capacity holds, and runs its largest step.
+    `kept_bytes` of the cache are on the card already, from the plan before.
     """
 
     def fits(blocks: int) -> bool:
@@ -47,7 +55,7 @@ def fit_blocks(
     if fits(0):
         # torch keeps the memory that the step used, so that part does not count as free.
         free = gpu.free_memory() - _HEADROOM - _COLLECTIVES_HEADROOM * (ranks > 1)
-        estimate = min(wanted, free // block_bytes)
+        estimate = min(wanted, (free + kept_bytes) // block_bytes)
         for share in _ATTEMPTS:
             if (blocks := int(estimate * share)) > 0 and fits(blocks):
                 return blocks

@@ -7,30 +7,39 @@ import torch
 from torch import Tensor
 
 from ftops.ops import Ops
+from ftworker.kv.store import StageBlocks
 from ftworker.model.layer import Layer
 
 
 class KvCache:
-    """Layers whose caches are alike share a tensor, so that copying a block is one operation."""
+    """Each layer's blocks are a tensor of their own, which outlives this object if it is `kept`.
+
+    Layers with like states share a tensor, so that copying a state is one operation.
+    """
 
     def __init__(
-        self, ops: Ops, layers: Mapping[int, Layer], blocks: int, slots: int, dtype: torch.dtype
+        self,
+        ops: Ops,
+        layers: Mapping[int, Layer],
+        blocks: int,
+        slots: int,
+        dtype: torch.dtype,
+        kept: StageBlocks | None = None,
     ) -> None:
-        by_block, by_slot = defaultdict(list), defaultdict(list)
-        for index, layer in layers.items():
-            if layer.mixer.cache_shape:
-                by_block[layer.mixer.cache_shape].append(index)
-            if layer.mixer.state_size:
-                by_slot[layer.mixer.state_size].append(index)
-
         self.of: dict[int, Tensor] = {}  # by layer
-        self._blocks = [
-            self._divide(ops.new_cache(len(alike) * blocks, heads, size, dtype, kinds), alike)
-            for (kinds, heads, size), alike in by_block.items()
-        ]
+        by_size = defaultdict(list)
+        for index, layer in layers.items():
+            if layer.mixer.state_size:
+                by_size[layer.mixer.state_size].append(index)
+            elif layer.mixer.cache_shape and kept:
+                self.of[index] = kept.cache(index, blocks)
+            elif layer.mixer.cache_shape:
+                kinds, heads, size = layer.mixer.cache_shape
+                self.of[index] = ops.new_cache(blocks, heads, size, dtype, kinds)
+        self._blocks = list(self.of.values())
         self._states = [
             self._divide(ops.new_states(len(alike) * slots, size), alike)
-            for size, alike in by_slot.items()
+            for size, alike in by_size.items()
         ]
         for index, layer in layers.items():
             if (owner := layer.spec.mixer.cache_of) is not None:
@@ -38,7 +47,7 @@ class KvCache:
 
     def copy_block(self, source: int, target: int) -> None:
         for tensor in self._blocks:
-            tensor[:, target] = tensor[:, source]
+            tensor[target] = tensor[source]
 
     def copy_state(self, source: int, target: int) -> None:
         for tensor in self._states:

@@ -15,7 +15,7 @@ class LatentAttention(Mixer):
     def __init__(self, loader: Loader, mixer: spec.LatentAttention) -> None:
         self.ops, self.spec, self.working = loader.ops, mixer, loader.working
         self.heads = mixer.heads // loader.role.ranks
-        self.cache_shape = 1, 1, mixer.cached_size
+        self.cache_shape = mixer.cache_shape(loader.role.ranks)
         self.query_down = loader.matrix("query_down") if mixer.query_rank else None
         self.query_norm = loader.norm("query_norm", mixer.norm if mixer.query_rank else None)
         queries = loader.rows("query").unweave(mixer.plain_size, mixer.rotary_size)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from ftcluster.steps import Activations, Row, SampledToken
 from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
+from ftworker.kv.store import StageBlocks
 from ftworker.model.batch import (
     Batch,
     SampledPositions,
@@ -67,7 +69,7 @@ class Runner:
     """Lives for one plan. `blocks` is the KV capacity, which may be less than was asked for.
 
     `step_tokens` and `step_rows` bound a step, and `max_context` bounds a sequence.
-    `slots` is the number of recurrent states.
+    `slots` is the number of recurrent states, and `kept` holds the blocks that outlive the plan.
     `progressed` is called after each layer, to show that the step is not stuck.
 
     `not_finite` lists the sequences whose prefill held NaN or infinity in the latest `sample`.
@@ -85,11 +87,12 @@ class Runner:
         max_context: int,
         ranks: Ranks,
         slots: int = 0,
+        kept: StageBlocks | None = None,
         progressed: Callable[[], None] = lambda: None,
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
-        self._slots = slots
+        self._slots, self._kept = slots, kept
         self.not_finite: list[int] = []
         self._ends_model = len(self._spec.layers) - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
@@ -101,7 +104,7 @@ class Runner:
             self.blocks = self._fit(gpu, blocks, step_tokens, step_rows, max_context)
         else:
             self.blocks = blocks
-            self._allocate(blocks, slots)
+            self._allocate(blocks + 1, slots, kept)
         self._ranks = ranks
         if gpu and ranks.size > 1:  # ranks capture together, so not in one's own attempts to fit
             ranks.barrier()
@@ -178,6 +181,8 @@ class Runner:
         sums = x.sum(1)
         kept = SampledPositions(sampled, self._upload(sampled_rows(rows)).paging)
         x = self._last.forward(x, batch, reduce if len(sampled) else unreduced, kept)
+        if not len(sampled):  # a result must mean that every rank has stored its keys
+            reduce(x.new_zeros(1))
         return _Stream(x, sums)
 
     def _all_layers(self, x: Tensor, batch: Batch) -> Tensor:
@@ -186,9 +191,9 @@ class Runner:
     def _upload(self, rows: list[Row]) -> Batch:
         return Batch.of(self._transfers.upload(*index_rows(self._spec, rows)), rows)
 
-    def _allocate(self, blocks: int, slots: int) -> None:
+    def _allocate(self, blocks: int, slots: int, kept: StageBlocks | None = None) -> None:
         layers, dtype = self._decoder.layers, getattr(torch, self._spec.dtype)
-        self._cache = KvCache(self._ops, layers, blocks, slots, dtype)
+        self._cache = KvCache(self._ops, layers, blocks, slots, dtype, kept)
         indices, caches = list(layers), self._cache.of
         self._all, self._earlier, self._last = (
             Stack(self._decoder, run, caches, self._progressed)
@@ -197,9 +202,9 @@ class Runner:
 
     def _fit(self, gpu: Gpu, wanted: int, tokens: int, rows: int, max_context: int) -> int:
         """Allocate as many of the wanted blocks as fit, and capture the graphs."""
-        step, histories = largest_step(tokens, rows, max_context)
 
-        def run() -> None:
+        def run(spare_block: int) -> None:
+            step, histories = largest_step(tokens, rows, max_context, spare_block)
             if self._decoder.head:
                 self.sample(step, None, histories)
             else:
@@ -209,17 +214,19 @@ class Runner:
             self._graphs = []
             self._allocate(0, 0)
             gpu.release_memory()  # of an earlier plan, or an attempt that was too large
-            self._allocate(blocks + 1, self._slots + 1)  # the last of each is the spare
+            # The last block and the last slot are the spares.
+            self._allocate(blocks + 1, self._slots + 1, self._kept if blocks else None)
             if not blocks:  # memory is still free, and no graph has fixed a choice of kernel
-                self._ops.warm_up(run)
+                self._ops.warm_up(partial(run, spare_block=0))
                 return
             if self._rank_count == 1:
                 self._capture(gpu, blocks, tokens, max_context)
-            run()
+            run(spare_block=blocks)
 
         mixers = [layer.spec.mixer for layer in self._decoder.layers.values()]
         block_bytes = sum(mixer.block_bytes(self._spec.dtype, self._rank_count) for mixer in mixers)
-        return fit_blocks(gpu, wanted, max(block_bytes, 1), self._rank_count, prepare)
+        kept_bytes = self._kept.device_bytes if self._kept else 0
+        return fit_blocks(gpu, wanted, max(block_bytes, 1), kept_bytes, self._rank_count, prepare)
 
     def _capture(self, gpu: Gpu, blocks: int, tokens: int, max_context: int) -> None:
         self._graphs = capture_graphs(
