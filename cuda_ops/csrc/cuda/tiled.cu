@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     constexpr int kPieces = S::kStep / 8;
     const int k = threadIdx.x % kPieces * 8;
-#pragma unroll
+#pragma unroll 1  // or each token's address takes registers for the whole product
     for (int i = 0; i < kSide; i += kThreads / kPieces) {
       const int token = i + threadIdx.x / kPieces;
       const bool present = token < tokens && first + k < inputs;
