@@ -159,7 +159,8 @@ def disturb_coordinator(pair, workers, rng, kind):
 def soak(folder, model, faults, seed=0):
     rng, requests = random.Random(seed), mixed_requests()
     outcome, done = Outcome(), threading.Event()
-    settings = {"stages": 2, "replicas": 2, "failure_timeout_s": TIMEOUT_S, "kv_cache_tokens": 2048}
+    settings = {"stages": 2, "replicas": 2, "failure_timeout_s": TIMEOUT_S}
+    settings |= {"kv_cache_tokens": 2048, "kv_mirror": True}
 
     def responses(request):
         for response in client.stream(**request):

@@ -48,7 +48,7 @@ def started(tmp_path_factory, model):
     with Pair(tmp_path_factory.mktemp("pair"), model, **settings) as pair:
         first = pair.clusters[0]
         pair.faults = [Faults(first, name, pair.flag) for name in "abc"]
-        first.wait_until(lambda status: status.ready and len(status.workers) == 3)
+        first.wait_until(lambda s: s.ready and [w.load_progress for w in s.workers] == [1] * 3)
         for faults in pair.faults:
             faults.arm("load")
         yield pair
@@ -97,15 +97,18 @@ def placed(status):
     return [(w.name, w.first_layer, w.layer_count) for w in status.workers if w.layer_count]
 
 
-def test_streams_outlive_a_killed_coordinator_and_no_worker_loads_anything(pair, client, requests):
+def test_streams_outlive_a_killed_coordinator_and_so_do_weights_and_kv(pair, client, requests):
     active, standby = pair.roles()
     assert (healthy(standby), healthy(standby, "liveness")) == (False, True)
     assert (call(active, "GET", "/health")[0], call(standby, "GET", "/health")[0]) == (200, 503)
-    before = client.status()
+    before, prompt = client.status(), list(range(100))
+    cached = client.generate(prompt, seed=1, **DRAWN)
 
     answers = across(pair, client, requests, active.coordinator.end)
     assert standby.status().tokens_generated > 0
     assert answers == undisturbed(client, requests, answers)
+    again = client.generate(prompt, seed=1, **DRAWN)
+    assert (again.usage.cached_tokens, again.outputs) == (96, cached.outputs)
     after = client.status()
     assert placed(after) == placed(before)
     assert after.epoch > before.epoch

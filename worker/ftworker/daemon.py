@@ -107,7 +107,9 @@ class Daemon:
             address=str(settings.advertise or address),
             host=socket.gethostname(),
             epoch=self._coordinators.epoch,
-            moved=self._home not in (None, home),
+            moved=self._moving or self._home not in (None, home),
+            knows_standby=len(settings.coordinators) > 1,
+            catalog=self._keeper.catalog,
         )
         hello.MergeFrom(self._device.offer)
         if holds := self._executor.holds:

@@ -23,6 +23,7 @@ from ftops.check import check
 from ftops.ops import Ops
 from ftworker.grammars import Grammars
 from ftworker.hops import Link
+from ftworker.kv.catalog import Catalog
 from ftworker.kv.store import StageBlocks
 from ftworker.links import Dialer
 from ftworker.model.decoder import Decoder
@@ -61,7 +62,7 @@ class LoadedStage:
     ) -> None:
         self.coordinator, self.order, self.epoch = coordinator, order, order.prepared.epoch
         self.role = codec.decode_role(order.prepared.role)
-        self.kept = kept
+        self.kept, self.catalog = kept, Catalog(self.epoch, order.replica)
         self.group = make_group(self.role, device) if self.role.ranks > 1 else None
         self.stage: Stage | None = None  # with `bounds`, set once it is loaded
         self.bounds: Bounds | None = None
@@ -306,6 +307,8 @@ class Executor:
 
     def _run(self, loaded: LoadedStage, step: Step) -> None:
         assert loaded.stage is not None
+        if not loaded.catalog.begin(step):
+            return
         self.progress += 1
         self.computing, began = True, time.perf_counter()
         if loaded.role.rank == 0:
@@ -315,6 +318,7 @@ class Executor:
         self.counters.busy_s += time.perf_counter() - began
         if loaded.closed:
             return  # closing aborts NCCL, whose collectives then end with wrong sums and no error
+        loaded.catalog.finish(step)
         if isinstance(output, StepResult):
             loaded.coordinator.send(wire.WorkerMessage(result=codec.encode_result(output)))
         elif loaded.next:

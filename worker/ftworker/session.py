@@ -70,8 +70,10 @@ class Session:
             self._preparing = None
             self._outbox.put(None)
             orders.cancel()
+            loaded = self._executor.loaded
             self._executor.end_epoch()
-            self._keeper.close()
+            catalog = loaded.catalog.close() if loaded else self._keeper.catalog
+            self._keeper.close(wire.Catalog() if self.failure else catalog)
 
     def send(self, message: wire.WorkerMessage) -> None:
         self._outbox.put(message)
@@ -99,7 +101,7 @@ class Session:
                 self._executor.stop(Stop(order.stop.epoch, dict(order.stop.last_steps)))
             case "model":
                 self.model = Model.decode(order.model)
-                self._keeper.open(self.model.spec)
+                self._keeper.open(self.model.spec, keep_blocks=order.model.keep_blocks)
             case "prepare":
                 prepare = self._preparing = order.prepare
                 self.epoch = prepare.epoch
@@ -127,6 +129,9 @@ class Session:
                 self._keeper.store.seal(order.seal.epoch, kv.integers(order.seal.by_block))
             case "restore":
                 self._executor.restore(order.restore.epoch, kv.integers(order.restore.by_block))
+            case "catalog":
+                if (loaded := self._executor.loaded) and loaded.epoch == order.catalog.epoch:
+                    loaded.catalog.add(order.catalog)
             case "dismiss":
                 self.dismissed = True
             case "precompile":

@@ -18,6 +18,7 @@ from ftcluster.spec import ModelSpec
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.admin_pb2 import ClusterStatus, Event
 from ftcoord.checkpoints import Checkpoint
+from ftcoord.cluster.catalogs import Catalogs
 from ftcoord.cluster.members import Member, Members
 from ftcoord.cluster.status import describe
 from ftcoord.config import Config
@@ -95,6 +96,7 @@ class Cluster:
         self.control = Control(
             self.engine, policy, self.members, timeouts, _clock(), self._note, mirroring
         )
+        self._catalogs = Catalogs(self.engine, self.control.plans, self.members)
 
     def submit(self, request: Request, listener: Listener) -> RequestState:
         """The requests that one task submits are one call."""
@@ -136,6 +138,7 @@ class Cluster:
     def join(self, hello: wire.Hello) -> Member:
         member = self.members.add(hello)
         self.control.plans.skip_past(max(hello.epoch, _clock()))
+        self._catalogs.inherit(member)
         if hello.moved:
             self.control.moved_in(member.worker, had_pipeline=hello.epoch > 0)
         else:
@@ -198,6 +201,7 @@ class Cluster:
                 if member.silent_s > timeout_s:
                     self.lose(member, f"no word from it for {timeout_s:g} s", crashed=False)
             self.control.tick(now)
+            self._catalogs.update()
             self._flush()
 
     def _flush(self) -> None:

@@ -33,6 +33,7 @@ class Member:
     silent_s: float = 0.0
     rendezvous_port: int = 0
     knows_model: bool = False
+    keeps_blocks: bool = False  # those that it brought
     outbox: asyncio.Queue[wire.Order | None] = field(default_factory=asyncio.Queue)  # None ends it
     heard: asyncio.Event = field(default_factory=asyncio.Event)  # set by a heartbeat or its end
     precompiling: dict[int, asyncio.Event] = field(default_factory=dict)
@@ -157,7 +158,7 @@ class Members:
         if not member.knows_model:
             member.knows_model = True
             order = wire.Order(model=self._model)
-            order.model.id = member.model_id
+            order.model.id, order.model.keep_blocks = member.model_id, member.keeps_blocks
             self._send(worker, order)
 
     def _peer(self, worker: Worker) -> wire.Peer:

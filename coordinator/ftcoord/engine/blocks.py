@@ -4,6 +4,8 @@ import itertools
 import secrets
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,12 @@ from ftcluster.kv import Integers
 # No two fillings of a block share a generation: not in another pool, nor under another coordinator.
 _GENERATIONS = itertools.count(1 + secrets.randbits(60))
 _IN_USE = 1 << 62
+
+
+class Published(NamedTuple):
+    block: int
+    generation: int
+    key: bytes
 
 
 class BlockPool:
@@ -33,6 +41,25 @@ class BlockPool:
         self._generations = array("q")  # of each block that was ever touched, or 0
         self._worth = array("q")
         self._releases = itertools.count(1)
+        self._new_generations: Iterator[int] = _GENERATIONS
+
+    @classmethod
+    def inherited(cls, cached: Sequence[Published]) -> Self:
+        """A pool with these blocks of another coordinator's."""
+        pool = cls(1 + max(each.block for each in cached))
+        unnamed = {pool.allocate() for _ in range(pool.total)}
+        oldest_first = sorted(cached, key=lambda each: each.generation)
+        pool._new_generations = iter([each.generation for each in oldest_first])
+        for block, _, key in oldest_first:
+            pool.publish(block, key)
+            pool.release(block)
+            unnamed.remove(block)
+        for block in unnamed:
+            pool.release(block)
+        # Later ones are still greater, and far from any that the other gives out if it wakes.
+        gap = (1 << 45) + secrets.randbits(45)
+        pool._new_generations = itertools.count(oldest_first[-1].generation + gap)
+        return pool
 
     @property
     def used(self) -> int:
@@ -52,6 +79,9 @@ class BlockPool:
     def worth(self) -> Integers:
         """Which published blocks to save first: the oldest in use, and then the latest cached."""
         return np.array(self._worth, np.int64)
+
+    def key_of(self, block: int) -> bytes:
+        return self._key_of[block]
 
     def is_used(self, block: int) -> bool:
         return block in self._references
@@ -97,7 +127,7 @@ class BlockPool:
         if block not in self._key_of:
             self._key_of[block] = key
             self._blocks_of.setdefault(key, []).append(block)
-            generation = self._generations[block] = next(_GENERATIONS)
+            generation = self._generations[block] = next(self._new_generations)
             self._worth[block] = _IN_USE - generation
 
     def find(self, key: bytes) -> int | None:

@@ -1,13 +1,13 @@
 """Each replica's KV cache from plan to plan: its blocks, and who has which layers of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ftcluster.kv import Integers
 from ftcluster.shards import Role
-from ftcoord.engine.blocks import BlockPool
+from ftcoord.engine.blocks import BlockPool, Published
 from ftcoord.engine.holding import Holding
 from ftcoord.engine.jobs import Job
 from ftcoord.engine.layout import Layout, Worker
@@ -33,6 +33,7 @@ class Cache:
         self.epoch = 0  # the plan whose block ids the owners have them under, or 0
         self.copies: dict[Part, dict[Worker, Holding]] = {part: {} for part in parts}
         self.serving = False
+        self.inherited_from = 0  # another coordinator's epoch, until a plan takes it over
         self.attempts = 0  # plans that have taken it over since one served
         # The jobs that ran when its last plan ended, and how much longer they wait for the next.
         self.parked: list[Job] = []
@@ -117,6 +118,26 @@ class Caches:
                     self[before[0]].lose(worker, part)
         self._stages[worker] = replica, role
 
+    def inherit(
+        self, worker: Worker, role: Role, replica: int, epoch: int, blocks: Sequence[Published]
+    ) -> bool:
+        """Take note of a stage of another coordinator's plan. Return whether that is of use.
+
+        The first to come names the blocks. As ever, a plan keeps those that all its stages have.
+        """
+        cache = self[replica]
+        if role.ranks != self.ranks:
+            return False
+        if not (cache.owners or cache.holders()):
+            cache.pool, cache.inherited_from = BlockPool.inherited(blocks), epoch
+            cache.epoch = cache.attempts = 0
+        if cache.inherited_from != epoch:
+            return False
+        self.assign(worker, replica, role)
+        cache.owners |= dict.fromkeys(self.parts_of(role), worker)
+        worker.former_replica = replica
+        return True
+
     def release(self, worker: Worker) -> None:
         self.assign(worker, 0, Role(range(0)))
         del self._stages[worker]
@@ -134,7 +155,7 @@ class Caches:
         if cache.attempts > _MOST_ATTEMPTS or not cache.is_whole:
             cache.pool = BlockPool(blocks)
         cache.pool.resize(blocks)
-        cache.epoch = 0
+        cache.epoch = cache.inherited_from = 0
         return cache.pool.generations()
 
     def hand_over(self, plan: Plan) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 from array import array
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -10,7 +11,7 @@ from hashlib import blake2b
 from ftcluster.spec import BLOCK_TOKENS, blocks_for
 from ftcoord.engine.blocks import BlockPool
 
-_OWNERS = itertools.count()
+_OWNERS = itertools.count(secrets.randbits(60))  # keys outlive a coordinator
 
 
 class Tokens:

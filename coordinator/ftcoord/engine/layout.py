@@ -32,6 +32,7 @@ class Worker:
     reserves_kv: bool = False  # it takes its KV cache's memory at once, and not page by page
     proven_bytes: float = math.inf  # what it turned out to have, when that fell short of a plan
     host_bytes: int = 0  # the memory of its host, in a share of which it keeps copies of KV blocks
+    former_replica: int = 0  # under another coordinator, whose KV blocks it brings
 
 
 Group = tuple[Worker, ...]  # a stage's ranks

@@ -163,7 +163,8 @@ class _Choice:
     def _deal(self, workers: Sequence[Worker], count: int) -> list[list[Worker]]:
         """Pools of about equal memory. Holders of the same layers part, and a host's ranks stay."""
         holders = {worker: worker.holds for worker in workers if worker.holds}
-        by_role = sorted(holders, key=lambda w: (holders[w].layers.start, holders[w].rank, w.host))
+        by_role = sorted(holders, key=lambda w: (w.former_replica, w.host))
+        by_role.sort(key=lambda w: (holders[w].layers.start, holders[w].rank))
         fresh = [worker for worker in workers if worker not in holders]
         fresh.sort(key=lambda worker: (-self.capacities[worker].memory_bytes, worker.host))
         fresh = _cards_in_turn(fresh)

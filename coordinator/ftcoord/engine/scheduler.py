@@ -76,6 +76,11 @@ class Scheduler:
         backlog = sum(map(_unsent, self._prefills))
         return self.running_sequences + backlog / self.pipeline.step_tokens
 
+    @property
+    def steps_done(self) -> int:
+        """The latest step whose result has arrived."""
+        return min(self.in_flight, default=self._number) - 1
+
     def has_room(self, width: int) -> bool:
         return self.running_sequences + width <= self._max_running
 

@@ -251,6 +251,8 @@ class Hello(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     MOVED_FIELD_NUMBER: _builtins.int
+    KNOWS_STANDBY_FIELD_NUMBER: _builtins.int
+    CATALOG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     instance: _builtins.str
     """Random for each process, to tell a return from a namesake."""
@@ -272,12 +274,17 @@ class Hello(_message.Message):
     epoch: _builtins.int
     """The latest that it has heard of, from any coordinator."""
     moved: _builtins.bool
-    """Its last membership was at another address of its list."""
+    """Its last membership was at another address, or it left that for one."""
+    knows_standby: _builtins.bool
     @_builtins.property
     def version(self) -> Global___Version: ...
     @_builtins.property
     def holds(self) -> Global___Role:
         """What it still has loaded, of the model `holds_model`."""
+
+    @_builtins.property
+    def catalog(self) -> Global___Catalog:
+        """The blocks that it still has, for the layers of `holds`."""
 
     def __init__(
         self,
@@ -299,10 +306,12 @@ class Hello(_message.Message):
         host_bytes: _builtins.int = ...,
         epoch: _builtins.int = ...,
         moved: _builtins.bool = ...,
+        knows_standby: _builtins.bool = ...,
+        catalog: Global___Catalog | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "holds", b"holds", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "memory_bytes", b"memory_bytes", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "catalog", b"catalog", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "knows_standby", b"knows_standby", "memory_bytes", b"memory_bytes", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -545,6 +554,7 @@ class Order(_message.Message):
     FORGET_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
     RESTORE_FIELD_NUMBER: _builtins.int
+    CATALOG_FIELD_NUMBER: _builtins.int
     expel: _builtins.str
     """It has missed a deadline, and this says which. It may join anew."""
     @_builtins.property
@@ -585,6 +595,10 @@ class Order(_message.Message):
     def restore(self) -> Global___Generations:
         """After Assigned: put these blocks under their ids, and answer."""
 
+    @_builtins.property
+    def catalog(self) -> Global___Catalog:
+        """Blocks that have filled up, to stages that know a standby."""
+
     def __init__(
         self,
         *,
@@ -602,12 +616,13 @@ class Order(_message.Message):
         forget: Global___Forget | None = ...,
         seal: Global___Generations | None = ...,
         restore: Global___Generations | None = ...,
+        catalog: Global___Catalog | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "fetch", b"fetch", "forget", b"forget", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "restore", b"restore", "seal", b"seal", "step", b"step", "stop", b"stop", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "catalog", b"catalog", "dismiss", b"dismiss", "expel", b"expel", "fetch", b"fetch", "forget", b"forget", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "restore", b"restore", "seal", b"seal", "step", b"step", "stop", b"stop", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "dismiss", b"dismiss", "expel", b"expel", "fetch", b"fetch", "forget", b"forget", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "restore", b"restore", "seal", b"seal", "step", b"step", "stop", b"stop", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "catalog", b"catalog", "dismiss", b"dismiss", "expel", b"expel", "fetch", b"fetch", "forget", b"forget", "kind", b"kind", "model", b"model", "precompile", b"precompile", "prepare", b"prepare", "release", b"release", "restore", b"restore", "seal", b"seal", "step", b"step", "stop", b"stop", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["model", "prepare", "assign", "release", "dismiss", "step", "stop", "expel", "precompile", "warm", "fetch", "forget", "seal", "restore"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["model", "prepare", "assign", "release", "dismiss", "step", "stop", "expel", "precompile", "warm", "fetch", "forget", "seal", "restore", "catalog"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -779,6 +794,49 @@ class Generations(_message.Message):
 Global___Generations: _TypeAlias = Generations  # noqa: Y015
 
 @_typing.final
+class Catalog(_message.Message):
+    """What some blocks of a plan's KV cache hold, in terms that any coordinator understands."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    GENERATIONS_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    replica: _builtins.int
+    """Only in a Hello."""
+    step: _builtins.int
+    """Only in an Order: they were full after this step."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def generations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of the prefix cache."""
+
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        replica: _builtins.int = ...,
+        step: _builtins.int = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        generations: _abc.Iterable[_builtins.int] | None = ...,
+        keys: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "epoch", b"epoch", "generations", b"generations", "keys", b"keys", "replica", b"replica", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Catalog: _TypeAlias = Catalog  # noqa: Y015
+
+@_typing.final
 class Precompile(_message.Message):
     """A hint to a last stage, so that building this grammar's matcher will hold up no step."""
 
@@ -811,12 +869,15 @@ class Model(_message.Message):
     MANIFEST_JSON_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
+    KEEP_BLOCKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Covers the weights and the spec."""
     spec_json: _builtins.str
     manifest_json: _builtins.str
     vocabulary: _builtins.bytes
     """What a grammar's matcher must know of the tokens. Empty with no tokenizer."""
+    keep_blocks: _builtins.bool
+    """Those of the Hello's catalog are of use here."""
     @_builtins.property
     def draft(self) -> Global___Model:
         """For the first rank of the last stage."""
@@ -829,10 +890,11 @@ class Model(_message.Message):
         manifest_json: _builtins.str = ...,
         vocabulary: _builtins.bytes = ...,
         draft: Global___Model | None = ...,
+        keep_blocks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "id", b"id", "manifest_json", b"manifest_json", "spec_json", b"spec_json", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "id", b"id", "keep_blocks", b"keep_blocks", "manifest_json", b"manifest_json", "spec_json", b"spec_json", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,8 @@ import logging
 import threading
 from collections.abc import Callable
 
+import numpy as np
+
 from ftcluster.kv import decode_fetch
 from ftcluster.spec import ModelSpec
 from ftcluster.v1 import cluster_pb2 as wire
@@ -26,6 +28,7 @@ class Keeper:
         self._lock = threading.Lock()
         self._complaints: dict[str, str] = {}  # by source, so that a retry logs nothing new
         self.bytes_received = 0
+        self.catalog = wire.Catalog()  # of the blocks that its last stage has left in the store
 
     @property
     def store(self) -> KvStore:
@@ -37,17 +40,25 @@ class Keeper:
         store = self._store
         return store.copy_bytes if store else 0
 
-    def open(self, spec: ModelSpec) -> None:
-        self._store = KvStore(Memory(self._ops, spec))
+    def open(self, spec: ModelSpec, *, keep_blocks: bool) -> None:
+        if not (keep_blocks and self._store):
+            self._store, self.catalog = KvStore(Memory(self._ops, spec)), wire.Catalog()
 
     def release(self) -> None:
-        """A worker may bring weights from another coordinator, but never blocks."""
+        self.catalog = wire.Catalog()
         if self._store:
             self._store.release()
 
-    def close(self) -> None:
-        """Only the coordinator that named the blocks knows what they hold."""
-        self._store = None
+    def close(self, catalog: wire.Catalog) -> None:
+        """A membership has ended. The next coordinator can use only the blocks of this catalog."""
+        self.catalog = catalog
+        if not catalog.blocks:
+            self._store = None
+            return
+        generations = np.zeros(1 + max(catalog.blocks), np.int64)
+        generations[list(catalog.blocks)] = list(catalog.generations)
+        self.store.seal(catalog.epoch, generations)
+        self.store.forget_copies()
 
     def fetch(self, order: wire.Fetch, dialer: Dialer, answer: Answer) -> None:
         arrival = self.store.expect(decode_fetch(order))

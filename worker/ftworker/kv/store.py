@@ -1,4 +1,4 @@
-"""All the blocks that a worker has, for as long as it is a member."""
+"""All the blocks that a worker has, for as long as a coordinator knows what they hold."""
 
 from __future__ import annotations
 
@@ -95,6 +95,9 @@ class KvStore:
     def forget(self, replica: int, rank: int, layers: Iterable[int]) -> None:
         for key in {Key(replica, layer, rank) for layer in layers} - self._own:
             self._layers.pop(key, None)
+
+    def forget_copies(self) -> None:
+        self._layers = {key: self._layers[key] for key in self._own}
 
     def read(self, fetch: Fetch) -> Iterator[Piece]:
         """As much of what another worker asks for as is here."""
