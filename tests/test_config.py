@@ -143,6 +143,8 @@ def test_a_model_with_no_file_gets_one_local_worker_unless_told_otherwise():
         ("max_running: yes", "max_running should be a valid integer, not 'yes'"),
         ("max_running: 1,024", "max_running should be a valid integer, not '1,024'"),
         ("max_running: 0", "max_running should be greater than 0"),
+        ("kv_mirror: always", "kv_mirror: write auto, true or false"),
+        ("kv_mirror_share: 20", "kv_mirror_share should be less than or equal to 1"),
         ("max_context: 1", "max_context should be greater than or equal to 2"),
         ("max_client_memory: 512", "at least 1MiB, as in 2GiB"),
         ("cors_origins: example.com", "is not a web origin"),

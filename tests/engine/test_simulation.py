@@ -11,6 +11,7 @@ from ftcoord.engine.roster import Roster
 from ftcoord.engine.scheduler import Scheduler
 from ftworker.speculation import DraftModel
 from ftworker.stage import Stage
+from tests.engine import simulation
 from tests.engine.simulation import Simulation, schedule
 
 seeds, stages = st.integers(0, 2**32), st.integers(1, 8)
@@ -54,8 +55,8 @@ def test_a_share_of_the_long_run(first):
         schedule(seed).run()
 
 
-def run_until_caught(**options):
-    for seed in range(300):
+def run_until_caught(seeds=300, **options):
+    for seed in range(seeds):
         Simulation(seed, 3, **options).run()
 
 
@@ -117,9 +118,11 @@ def test_it_catches_a_control_with_no_deadlines(monkeypatch):
 
 
 def test_it_catches_a_control_with_no_quarantine(monkeypatch):
+    monkeypatch.setattr(simulation, "MOST_EVENTS", 8000)  # a livelock uses them all
+    run_until_caught(10, faults=6, size=4)
     monkeypatch.setattr(Roster, "_quarantine", lambda *_: None)
     with pytest.raises(AssertionError, match=r"wasted work|hang|livelock|unfair blame"):
-        run_until_caught(faults=6, size=4)
+        run_until_caught(10, faults=6, size=4)
 
 
 def test_its_schedules_reach_the_hard_cases(monkeypatch):

@@ -26,7 +26,9 @@ from ftcoord.engine.roster import Roster
 from ftcoord.engine.routes import Mirroring, Room, Route, choose_routes
 
 _BATCH_BYTES = 64 << 20
-_ROUND_S = 0.2  # how often a mirror that has caught up looks for new blocks
+# How often a mirror that has caught up looks for new blocks. However few it finds, a round costs
+# about 0.3 ms of CPU for each layer.
+_ROUND_S = 0.5
 _NOTHING = Holding()
 
 
