@@ -4,12 +4,12 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib import metadata
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftcluster import __version__
 from ftcoord.api import limits
 from ftcoord.api.intake import Intake
 from ftcoord.api.params import check_count
@@ -66,7 +66,7 @@ class Models:
     def server_metadata(self) -> dict[str, Any]:
         return {
             "name": "ftcluster",
-            "version": metadata.version("ftcluster"),
+            "version": __version__,
             "extensions": ["binary_tensor_data", "model_configuration"],
         }
 
