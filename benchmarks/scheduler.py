@@ -9,6 +9,7 @@ import itertools
 import random
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from ftcluster import codec
@@ -81,17 +82,20 @@ def step_seconds(sequences: int) -> dict[str, float]:
     engine, times = engine_of(1), []
     for _ in range(sequences):
         engine.submit(request(128, 400), ignore)
+    in_flight: deque[Step] = deque()
     while engine.requests:
         marks = [time.thread_time()]
-        (step,) = steps(engine)
+        sent = list(steps(engine))
         marks.append(time.thread_time())
-        codec.encode_step(step).SerializeToString()
+        for step in sent:
+            codec.encode_step(step).SerializeToString()
         marks.append(time.thread_time())
-        answer = result(step)
+        in_flight += sent
+        answer = result(in_flight.popleft())
         marks.append(time.thread_time())
         engine.on_result(answer)
         marks.append(time.thread_time())
-        if len(step.rows) == sequences:
+        if sent and len(answer.sampled) == sequences:
             times.append([later - earlier for earlier, later in itertools.pairwise(marks)])
     scheduling, encoding, _, applying = map(statistics.median, zip(*times, strict=True))
     return {"scheduling": scheduling, "encoding": encoding, "applying its result": applying}
