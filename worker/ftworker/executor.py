@@ -46,7 +46,7 @@ class Coordinator(Protocol):
     dialer: Dialer
     own_host: str
 
-    def send(self, message: wire.WorkerMessage) -> None: ...
+    def send(self, message: wire.WorkerMessage | StepResult) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
 
@@ -320,7 +320,7 @@ class Executor:
             return  # closing aborts NCCL, whose collectives then end with wrong sums and no error
         loaded.catalog.finish(step)
         if isinstance(output, StepResult):
-            loaded.coordinator.send(wire.WorkerMessage(result=codec.encode_result(output)))
+            loaded.coordinator.send(output)
         elif loaded.next:
             loaded.next.send(output)
 

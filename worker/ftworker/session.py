@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 
@@ -15,7 +15,7 @@ from ftcluster import codec, kv
 from ftcluster.errors import UserError
 from ftcluster.security import bearer
 from ftcluster.shards import Role, shards_for
-from ftcluster.steps import Stop
+from ftcluster.steps import StepResult, Stop
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 from ftworker.executor import Executor, Superseded
@@ -53,14 +53,16 @@ class Session:
         self.epoch = 0  # of the latest plan that had a use for this worker
         self.model: Model | None = None  # None until the coordinator has had a use for this worker
         self._preparing: wire.Prepare | wire.Warm | None = None
-        self._outbox: queue.SimpleQueue[wire.WorkerMessage | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[wire.WorkerMessage | StepResult | None] = (
+            queue.SimpleQueue()
+        )
         self._ended = threading.Event()
 
     def run(self, membership: MembershipStub, hello: wire.Hello) -> None:
         """Obey the coordinator until the stream ends."""
         self.send(wire.WorkerMessage(hello=hello))
         self._report()  # or a returning worker's counters would read as zero for a moment
-        orders = membership.Join(iter(self._outbox.get, None), metadata=bearer(self.dialer.token))
+        orders = membership.Join(self._outgoing(), metadata=bearer(self.dialer.token))
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         try:
             for order in orders:
@@ -75,7 +77,7 @@ class Session:
             catalog = loaded.catalog.close() if loaded else self._keeper.catalog
             self._keeper.close(wire.Catalog() if self.failure else catalog)
 
-    def send(self, message: wire.WorkerMessage) -> None:
+    def send(self, message: wire.WorkerMessage | StepResult) -> None:
         self._outbox.put(message)
 
     def fail(self, error: Exception) -> None:
@@ -89,6 +91,13 @@ class Session:
             self.send(wire.WorkerMessage(failed=cause))
             # The frames hold the KV cache, and the next plan needs its memory.
             error.__traceback__ = error.__context__ = error.__cause__ = None
+
+    def _outgoing(self) -> Iterator[wire.WorkerMessage]:
+        """Results are encoded here, on gRPC's thread, while the next step is already running."""
+        while (message := self._outbox.get()) is not None:
+            if isinstance(message, StepResult):
+                message = wire.WorkerMessage(result=codec.encode_result(message))
+            yield message
 
     def _obey(self, order: wire.Order) -> None:
         match order.WhichOneof("kind"):
