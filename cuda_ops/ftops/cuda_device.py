@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -82,6 +83,11 @@ class Gpu:
         pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
         pinned.numpy()[...] = array
         return pinned
+
+    def pinned_bytes(self, size: int) -> NDArray[np.uint8]:
+        """Room for what the GPU is to fetch by itself. Any thread may call this."""
+        torch.cuda.set_device(self.index)
+        return torch.empty((size,), dtype=torch.uint8, pin_memory=True).numpy()
 
     def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
         """Copy while the kernels already queued are running. Only later ones wait for it."""

@@ -24,6 +24,7 @@ from ftcluster.network import Address
 from ftcluster.security import Tls, bearer
 from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
+from ftops.cuda import CudaOps
 from ftworker.coordinators import Contact, Coordinators
 from ftworker.device import Device
 from ftworker.executor import Executor
@@ -174,7 +175,9 @@ class Daemon:
     def _open_port(self, host: str, port: int | None) -> Port:
         name, tls = self._settings.name, self._settings.tls
         opened = Port(name, host, port, self._token, tls)
-        opened.serve(STEPS, partial(receive_steps, self._executor.receive))
+        ops = self._device.ops
+        gpu = ops.gpu if isinstance(ops, CudaOps) else None
+        opened.serve(STEPS, partial(receive_steps, self._executor.receive, gpu=gpu))
         opened.serve(BLOCKS, self._keeper.serve)
         if not (tls or opened.address.is_loopback):
             log.warning("%s is open to the network without TLS: see --tls-cert", opened.address)

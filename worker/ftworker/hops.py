@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ftcluster import codec
 from ftcluster.steps import Step
 from ftcluster.v1 import cluster_pb2 as wire
+from ftops.cuda_device import Gpu
 from ftworker.links import Connection, Dialer
 from ftworker.links.connection import frame
 from ftworker.links.dialer import describe
@@ -20,7 +21,12 @@ STEPS = "steps"  # the kind of connection
 _WATCH_S = 0.1  # how soon an idle link's end is noticed
 
 
-def receive_steps(deliver: Callable[[wire.Step, memoryview], None], connection: Connection) -> None:
+def receive_steps(
+    deliver: Callable[[wire.Step, memoryview], None], connection: Connection, gpu: Gpu | None = None
+) -> None:
+    """For a GPU, activations go from the socket straight into memory that it can fetch."""
+    if gpu:
+        connection.allocate = gpu.pinned_bytes
     while True:
         head, activations = connection.receive()
         deliver(wire.Step.FromString(head), activations.data)

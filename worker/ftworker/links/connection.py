@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import struct
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class Connection:
 
     def __init__(self, stream: Stream, *, background: bool = False) -> None:
         self.stream, self.background = stream, background
-        self._buffers = Buffers()
+        self.allocate: Callable[[int], Bytes] = Buffers().take  # the memory for each payload
 
     def __enter__(self) -> Connection:
         return self
@@ -87,7 +88,7 @@ class Connection:
         head_size, payload_size, is_refusal = _SIZES.unpack(sizes)
         if (size := head_size + payload_size) > limit_bytes:
             raise ConnectionError(f"a message of {size} bytes is past the limit of {limit_bytes}")
-        head, payload = bytearray(head_size), self._buffers.take(payload_size)
+        head, payload = bytearray(head_size), self.allocate(payload_size)
         self.stream.read(memoryview(head))
         self.stream.read(payload.data)
         if is_refusal:

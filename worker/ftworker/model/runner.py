@@ -16,6 +16,7 @@ from ftops.cuda import CudaOps
 from ftops.cuda_device import Gpu
 from ftworker.history import History
 from ftworker.kv.store import StageBlocks
+from ftworker.model.activations import export_stream, import_stream
 from ftworker.model.batch import (
     Batch,
     SampledPositions,
@@ -97,6 +98,8 @@ class Runner:
         self._ends_model = len(self._spec.layers) - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
         self._transfers: Transfers = gpu or OnHost()
+        # float32 on a CPU, where the output's bits must not depend on the split.
+        self._hop_dtype = self._ops.working_dtype(getattr(torch, self._spec.dtype))
         self._graphs: list[Graph] = []
         # The warm-up makes no collectives, so a rank that fails in it leaves no other waiting.
         self._ranks: Ranks = Alone()
@@ -120,7 +123,7 @@ class Runner:
 
     def forward(self, rows: list[Row], activations: Activations | None) -> Activations:
         """Run a stage that is not the last, or a rank that is not the first."""
-        return self._transfers.download(self._run(rows, activations).x)[0].numpy()
+        return export_stream(self._run(rows, activations).x, self._hop_dtype, self._transfers)
 
     def sample(
         self, rows: list[Row], activations: Activations | None, histories: Mapping[int, History]
@@ -166,7 +169,7 @@ class Runner:
         if self._decoder.embedding:
             x = self._decoder.embedding.forward(batch)[:tokens]
         elif activations is not None:
-            (x,) = self._transfers.upload(activations)
+            x = import_stream(activations, self._ops.device)
         else:
             x = torch.empty(tokens, self._spec.stream_size, device=self._ops.device)
 
