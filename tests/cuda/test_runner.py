@@ -143,7 +143,7 @@ def test_capacity_is_what_was_asked_for_or_what_is_free(card, llama, block_bytes
 
 
 def test_capacity_shrinks_when_memory_that_looked_free_is_not(card, llama, block_bytes):
-    card.largest_allocation = 300 * block_bytes
+    card.largest_allocation = 300 * block_bytes // LAYERS
     runner = make_runner(llama, CudaOps(0), blocks=500)
     assert 100 < runner.blocks < 300
     assert_serves(runner, llama)
