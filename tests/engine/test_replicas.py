@@ -67,6 +67,21 @@ def test_the_start_says_once_what_replicas_would_gain():
     assert "would make 3 pipelines" in advice
 
 
+def test_a_request_goes_to_the_idle_replica_however_busy_a_third_is():
+    s = Script("abc", replicas=3, max_running=32)
+    system = list(range(200))
+    s.submit([7] * 20, 500)
+    s.submit(system, 500)
+    s.compute(most=20)
+    for n in range(3):
+        s.submit([*system, n], 500)
+        s.compute(most=20)
+    assert running(s) == [1, 4, 0]
+    s.submit([9] * 20, 500)
+    s.compute(most=20)
+    assert running(s) == [1, 4, 1]
+
+
 def test_a_lost_replicas_jobs_go_on_at_once_on_another():
     s = Script("ab", replicas=2)
     streams = [s.submit([n] * 20, 50) for n in range(6)]

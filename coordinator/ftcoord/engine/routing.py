@@ -33,8 +33,8 @@ def _is_within_share(asker: Scheduler, offers: dict[Scheduler, Admission], waiti
     """Of many waiting jobs, a replica takes its share at once, and not in turns with the others."""
     if asker not in offers or any(offer.tokens < offers[asker].tokens for offer in offers.values()):
         return False
-    total = sum(replica.load for replica in offers) + waiting
-    return asker.load + 1 <= total / len(offers)
+    owed_to_lighter = sum(max(0, asker.load - replica.load) for replica in offers)
+    return owed_to_lighter + len(offers) <= waiting
 
 
 def _route(offers: dict[Scheduler, Admission]) -> Scheduler:
