@@ -83,9 +83,10 @@ class Workloads:
             "silu",
         )
         for tokens in (1, 32, self.prompt // 4):
-            logits = self.given.floats(tokens, count)
+            logits = self.given.host(tokens, count)
             used = len(logits.topk(active).indices.unique())
-            run = partial(self.ops.experts, self.noise(tokens, hidden), logits, mixture)
+            x = self.noise(tokens, hidden)
+            run = partial(self.ops.experts, x, logits.to(x.device), mixture)
             size, flops = used * (up_bytes + down_bytes), 6 * tokens * active * hidden * inner
             yield Work(f"Experts, {format}, batch {tokens}", run, size, flops)
 
@@ -111,7 +112,8 @@ class Workloads:
         cache, paging = sequences.cache.normal_(), sequences.paging(rows)
         query = self.noise(len(paging.positions), _HEADS, size)
         run = partial(self.ops.attend, query, cache, paging, Scoring(size**-0.5), latent)
-        flops = 2 * int(paging.visible.sum()) * _HEADS * (size + (latent or size))
+        pairs = sum(count * past + count * (count + 1) / 2 for past, count in rows)
+        flops = 2 * pairs * _HEADS * (size + (latent or size))
         return Work(name, run, cache[1:].nbytes, flops)
 
     def recurrence(self) -> Iterator[Work]:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_check import __main__ as command
-from benchmarks.gpu_check import reference
+from benchmarks.gpu_check import cases, reference
 from benchmarks.gpu_check.device import Limits
 from benchmarks.gpu_check.fleet import Answer, Fleet
 from benchmarks.gpu_check.kernels import Work, time_variants
@@ -38,8 +38,8 @@ PARTS = [
     ("serving", 2, 2),
     ("long", 1, 1),
     ("drafts", 2, 2),
-    ("moves", None, 1),
     ("nccl", None, 2),
+    ("moves", None, 5),
     ("llama", None, 2),
     ("sanitizer", None, 0),
 ]
@@ -127,6 +127,22 @@ def test_without_a_device_no_part_runs(run_parts, capsys):
     status, report = run_parts("passes", device="finds_no_gpu")
     assert status == 2 and "Not run: passes" in report
     assert capsys.readouterr().err == "gpu_check: there is no GPU 0\n"
+
+
+def test_a_sanitizer_passes_only_if_cases_ran_and_it_found_nothing(monkeypatch, tmp_path):
+    program = tmp_path / "compute-sanitizer"
+    program.write_text("""#!/bin/sh
+        [ $2 = synccheck ] || echo ran 3 of 9 cases
+        [ $2 = racecheck ] && echo ===== 1 hazard && exit 1
+        echo ===== 0 errors
+    """)
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert list(cases.sanitize(Fleet(0, tmp_path), tmp_path)) == [
+        ("memcheck", "ran 3 of 9 cases; 0 errors", "passed"),
+        ("racecheck", "ran 3 of 9 cases; 1 hazard", "FAILED"),
+        ("synccheck", "0 errors", "FAILED"),
+    ]
 
 
 def test_the_report_keeps_the_machines_secrets(monkeypatch, tmp_path):
