@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(kWarps* kWarp,
   Line* lines = Shared<Line>() + kShareBytes<kTiles> / sizeof(Line) + warp * kUnits * kRows;
 
   // A slab's loads are issued while the one before it is multiplied, where the registers hold both.
-  // For one tile of 6-bit codes they would, but not for two blocks at once.
-  constexpr bool kAhead = kTiles == 1 ? kBits != 6 : kBits < 8;
+  // For one tile of 5 or 6 bits they would, but not for two blocks at once.
+  constexpr bool kAhead = kTiles == 1 ? kBits <= 4 || kBits == 8 : kBits < 8;
   Share<kBits> next[4];
   const auto load = [&](int slab) {
 #pragma unroll
