@@ -16,6 +16,7 @@ from ftclient.bench import bench
 from ftclient.connection import DEFAULT_ADDRESS
 from ftclient.conversation import Conversation, converse_in_pipe
 from ftclient.terminal import plain_line, valid_text
+from ftcluster.commands import Version
 from ftcluster.errors import UserError, exit_on_user_error
 
 app = typer.Typer(
@@ -50,6 +51,7 @@ def connect(
     tls_ca: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this authority.")
     ] = None,
+    version: Version = False,
 ) -> None:
     """Talk to a cluster, and look after it.
 

@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import typer
 from typer import Option
 
-from ftcluster.commands import run_command
+from ftcluster.commands import Version, run_command
 from ftcluster.errors import UserError
 from ftcluster.logs import setup_logging
 from ftcluster.sizes import parse_bytes
@@ -37,7 +37,11 @@ Settings = Annotated[
 
 @app.callback(invoke_without_command=True)
 def serve(
-    context: typer.Context, file: ConfigFile = None, model: Model = None, settings: Settings = None
+    context: typer.Context,
+    file: ConfigFile = None,
+    model: Model = None,
+    settings: Settings = None,
+    version: Version = False,
 ) -> None:
     """Serve a model from the workers that join. With --model alone, start one local worker."""
     setup_logging("ftcoord")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ftcluster.errors import UserError
 from ftcluster.formats import Quantised
-from ftcluster.linux import usable_cores
+from ftcluster.linux import usable_threads
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.cpu import CpuOps
@@ -132,7 +132,7 @@ class CudaOps(Ops):
 
     @cached_property
     def _host(self) -> CpuOps:
-        return CpuOps(len(usable_cores()))
+        return CpuOps(usable_threads())
 
     def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._new(dtype, *shape)

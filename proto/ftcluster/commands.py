@@ -1,13 +1,25 @@
-"""How a daemon's command ends."""
+"""What the commands share: `--version`, and how a daemon ends."""
 
 import logging
 import os
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from ftcluster import __version__
 from ftcluster.errors import exit_on_user_error
+
+
+def _show_version(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        print(context.info_name, __version__)
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+]
 
 
 def run_command(app: typer.Typer, program: str) -> NoReturn:

@@ -1,7 +1,6 @@
 """The calls and files that only Linux has."""
 
 import ctypes
-import math
 import os
 import resource
 import signal
@@ -10,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from ftcluster import cgroups
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -61,7 +62,7 @@ def shut_down_connection(port: int, peer_host: str, peer_port: int) -> None:
 
 def machine_id() -> str:
     """The same for all processes that share this kernel's memory, containers included."""
-    return _read("/proc/sys/kernel/random/boot_id")
+    return _read("/proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def has_nvidia_card() -> bool:
@@ -84,28 +85,33 @@ def usable_cores() -> list[int]:
     return list(cores.values())
 
 
-def is_bound_to_cores() -> bool:
-    """Whether a launcher has confined this process to some of the machine's cores."""
-    return len(os.sched_getaffinity(0)) < (os.cpu_count() or 1)
+def usable_threads() -> int:
+    """One for each of those cores, as far as its quota of time goes."""
+    cores = len(usable_cores())
+    return max(1, int(min(cores, cgroups.cpu_quota() or cores)))
 
 
-def cpu_quota() -> int | None:
-    """How many cores' worth of time the control group allows."""
-    quotas = [text.split() for text in _limits("cpu.max")]
-    return min((math.ceil(int(quota) / int(period)) for quota, period in quotas), default=None)
+def cpus_of_parent() -> int:
+    """How many CPUs it may use. A parent outside this container counts as this process."""
+    return len(os.sched_getaffinity(os.getppid()))
+
+
+def memory_pools() -> dict[str, int]:
+    """What is free in each pool that this process draws on, from the host's to the smallest.
+
+    A pool has the same name for all that draw on it, in any container.
+    """
+    host, own = psutil.virtual_memory(), psutil.Process().memory_info().rss
+    pools, size = {machine_id(): host.available}, host.total
+    for group, limit, used in cgroups.memory_limits():
+        if limit < size:
+            pools[f"{machine_id()}/{group}"] = max(0, limit - max(used, own))
+            size = limit
+    return pools
 
 
 def available_memory() -> int:
-    used = psutil.Process().memory_info().rss
-    allowed = [int(text) - used for text in _limits("memory.max")]
-    return min([psutil.virtual_memory().available, *allowed])
-
-
-def _limits(name: str) -> list[str]:
-    """A limit of this process's control group (version 2), and of each group above it."""
-    group = Path("/", _read("/proc/self/cgroup").rpartition("0::")[2])
-    values = [_read(f"/sys/fs/cgroup{folder}/{name}") for folder in (group, *group.parents)]
-    return [value for value in values if value and not value.startswith("max")]
+    return min(memory_pools().values())
 
 
 def _read(path: str) -> str:

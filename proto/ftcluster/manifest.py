@@ -178,6 +178,7 @@ class Manifest(Frozen):
     id: str  # changes whenever the weights do
     files: tuple[File, ...]
     tensors: dict[str, Stored]  # by canonical name
+    source: str = ""  # the checkpoint, as its user named it
 
     def locate(self, shard: Shard) -> Stored:
         tensor = self.tensors[shard.name]

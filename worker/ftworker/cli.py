@@ -1,37 +1,36 @@
 """The `ftworker` command."""
 
 import gc
-import itertools
 import logging
 import os
-import socket
-import tempfile
-from collections.abc import Iterator
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
-import filelock
 import typer
 from typer import Option
 
 from ftcluster import linux
-from ftcluster.commands import run_command
+from ftcluster.commands import Version, run_command
 from ftcluster.errors import UserError
 from ftcluster.logs import setup_logging
 from ftcluster.network import Address
-from ftcluster.paths import default_cache_dir
+from ftcluster.paths import default_cache_dir, expand_home
 from ftcluster.security import Tls
 from ftcluster.sizes import format_bytes, parse_bytes
+from ftworker.cache import Cached, cached_checkpoints, prune
 
 log = logging.getLogger(__name__)
 
 app = typer.Typer(add_completion=False)
 
+CacheDir = Annotated[Path | None, Option(help="For streamed weights and tuning.")]
 
-@app.command()
+
+@app.callback(invoke_without_command=True)
 def work(
+    context: typer.Context,
     gpu: Annotated[int | None, Option(min=0, help="The GPU to compute on.")] = None,
     cpu: Annotated[bool, Option("--cpu", help="Compute on the CPU.")] = False,
     coordinator: Annotated[
@@ -47,7 +46,7 @@ def work(
     memory: Annotated[
         str | None, Option(metavar="8GiB", help="For weights and KV. Default: most that is free.")
     ] = None,
-    cache_dir: Annotated[Path | None, Option(help="For streamed weights and tuning.")] = None,
+    cache_dir: CacheDir = None,
     listen: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Default: the first free port from 8101.")
     ] = None,
@@ -57,8 +56,12 @@ def work(
     tls_cert: Annotated[Path | None, Option(help="This worker's certificate.")] = None,
     tls_key: Annotated[Path | None, Option(help="Its private key.")] = None,
     tls_ca: Annotated[Path | None, Option(help="The authority of the other daemons.")] = None,
+    version: Version = False,
 ) -> None:
     """Join a cluster and run one stage of its model. The secret comes from FT_CLUSTER_TOKEN."""
+    cache_dir = context.obj = expand_home(cache_dir or default_cache_dir())
+    if context.invoked_subcommand:
+        return
     if parent := os.environ.get("FT_PARENT_PID"):
         linux.die_with_parent(int(parent))
     setup_logging("ftworker")
@@ -72,7 +75,6 @@ def work(
     coordinators = Address.parse_list(coordinator)
     own, advertised = (Address.parse(text) if text else None for text in (listen, advertise))
     budget = parse_bytes(memory) if memory else None
-    cache_dir = (cache_dir or default_cache_dir()).expanduser()
 
     # Importing torch takes a second, which a mistyped flag should not have to wait for.
     from ftworker.daemon import Daemon, Settings
@@ -85,27 +87,41 @@ def work(
     with ThreadPoolExecutor(1) as aside:
         device = aside.submit(open_device, gpu, cpu, threads, budget, cache_dir).result()
     log.info("computing on %s, in %s", device.summary, format_bytes(device.offer.memory_bytes))
-    with _unique_name(f"{socket.gethostname().partition('.')[0]}-{device.label}", name) as name:
-        settings = Settings(name, coordinators, own, advertised, cache_dir, tls)
-        raise typer.Exit(Daemon(settings, device, os.environ.get("FT_CLUSTER_TOKEN") or None).run())
+    settings = Settings(name, coordinators, own, advertised, cache_dir, tls)
+    raise typer.Exit(Daemon(settings, device, os.environ.get("FT_CLUSTER_TOKEN") or None).run())
 
 
-@contextmanager
-def _unique_name(stem: str, given: str | None) -> Iterator[str]:
-    """The given name, or else the first of stem, stem-2, … that no worker on this host holds."""
-    if given:
-        yield given
-        return
-    for number in itertools.count(1):
-        name = f"{stem}-{number}" if number > 1 else stem
-        lock = filelock.FileLock(Path(tempfile.gettempdir(), f"ftworker-{name}.lock"), timeout=0)
-        with suppress(filelock.Timeout, PermissionError):  # the second: another user's
-            lock.acquire()
-            break
+@app.command()
+def cache(
+    context: typer.Context,
+    pruning: Annotated[bool, Option("--prune", help="Delete those that no worker uses.")] = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """List the checkpoints whose weights have been streamed to this host."""
+    folder = expand_home(cache_dir or context.obj)
     try:
-        yield name
-    finally:
-        lock.release()
+        found, freed = cached_checkpoints(folder), 0
+        for each in found:
+            is_gone = pruning and prune(each.folder)
+            freed += each.size if is_gone else 0
+            print(_line(each, is_gone))
+    except OSError as error:
+        raise UserError(
+            f"cannot {'prune' if pruning else 'read'} {folder}: {error.strerror}; "
+            "run this as the workers' user, with their --cache-dir"
+        ) from None
+    left = f"{folder} holds {format_bytes(sum(each.size for each in found) - freed)} of weights"
+    print(f"freed {format_bytes(freed)}; {left}" if pruning else left)
+
+
+def _line(cached: Cached, is_gone: bool) -> str:
+    state = time.strftime("last used %Y-%m-%d %H:%M", time.localtime(cached.last_used))
+    if is_gone:
+        state = "deleted"
+    elif cached.users:
+        state = f"in use by {', '.join(cached.users)}"
+    line = f"{cached.folder.name}  {format_bytes(cached.size):>10}  {cached.model or '-'}  {state}"
+    return "".join(c if c.isprintable() else "?" for c in line)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import secrets
 import signal
@@ -26,6 +27,7 @@ from ftcluster.v1 import cluster_pb2 as wire
 from ftcluster.v1.cluster_pb2_grpc import MembershipStub
 from ftops.cuda import CudaOps
 from ftworker.coordinators import Contact, Coordinators
+from ftworker.cores import local_rank
 from ftworker.device import Device
 from ftworker.executor import Executor
 from ftworker.hops import STEPS, receive_steps
@@ -43,7 +45,7 @@ _RETRY_S, _LONGEST_PAUSE_S = 0.1, 30.0
 
 @dataclass(frozen=True)
 class Settings:
-    name: str
+    name: str | None
     coordinators: list[Address]
     listen: Address | None
     advertise: Address | None
@@ -54,6 +56,8 @@ class Settings:
 class Daemon:
     def __init__(self, settings: Settings, device: Device, token: str | None) -> None:
         self._settings, self._device, self._token = settings, device, token
+        self._names = iter([settings.name]) if settings.name else _default_names(device.label)
+        self._name = next(self._names)
         self._coordinators = Coordinators(settings.coordinators, settings.tls, token)
         self._weights = WeightStore(None, bearer(token), settings.cache_dir)
         self._executor = Executor(device.ops, self._weights)
@@ -103,7 +107,7 @@ class Daemon:
 
         hello = wire.Hello(
             version=codec.VERSION,
-            name=settings.name,
+            name=self._name,
             instance=self._instance,
             address=str(settings.advertise or address),
             host=socket.gethostname(),
@@ -116,10 +120,10 @@ class Daemon:
         if holds := self._executor.holds:
             hello.holds_model = holds[0]
             hello.holds.CopyFrom(codec.encode_role(holds[1]))
-        log.info("joining %s as %s, at %s", home.address, settings.name, hello.address)
+        log.info("joining %s as %s, at %s", home.address, self._name, hello.address)
         self._home, self._moving = home, False
         dialer = Dialer(
-            settings.name,
+            self._name,
             home.address.host,
             self._token,
             settings.tls,
@@ -141,10 +145,13 @@ class Daemon:
                 with self._watching(home, session, channel):
                     session.run(MembershipStub(channel), hello)
             except grpc.RpcError as error:
-                if not self._moving:
+                is_taken = error.code() == grpc.StatusCode.ALREADY_EXISTS
+                if is_taken and (name := next(self._names, None)):
+                    self._name = port.name = name
+                elif not self._moving:
                     home.failed(error)
-                if error.code() == grpc.StatusCode.ALREADY_EXISTS:
-                    raise UserError(home.refusal) from None
+                    if is_taken:
+                        raise UserError(home.refusal) from None
         self._coordinators.epoch = max(self._coordinators.epoch, session.epoch)
 
     @contextmanager
@@ -173,8 +180,8 @@ class Daemon:
         return host_rendezvous(self._port.address.host)
 
     def _open_port(self, host: str, port: int | None) -> Port:
-        name, tls = self._settings.name, self._settings.tls
-        opened = Port(name, host, port, self._token, tls)
+        tls = self._settings.tls
+        opened = Port(self._name, host, port, self._token, tls)
         ops = self._device.ops
         gpu = ops.gpu if isinstance(ops, CudaOps) else None
         opened.serve(STEPS, partial(receive_steps, self._executor.receive, gpu=gpu))
@@ -190,6 +197,14 @@ class Daemon:
             exit_now(0)
         self._leaving = True
         session.send(wire.WorkerMessage(leaving=wire.Empty()))
+
+
+def _default_names(device: str) -> Iterator[str]:
+    """HOST-DEVICE, HOST-DEVICE-2, … The coordinator says which are taken, so no lock is needed."""
+    stem = f"{socket.gethostname().partition('.')[0]}-{device}"
+    rank = local_rank() if device == "cpu" else None
+    for number in itertools.count(rank.number + 1 if rank else 1):
+        yield f"{stem}-{number}" if number > 1 else stem
 
 
 def _host_facing(peer: Address) -> str:

@@ -109,7 +109,8 @@ class Session:
             case "stop":
                 self._executor.stop(Stop(order.stop.epoch, dict(order.stop.last_steps)))
             case "model":
-                self.model = Model.decode(order.model)
+                model = self.model = Model.decode(order.model)
+                self._weights.keep_only([each.manifest for each in (model, model.draft) if each])
                 self._keeper.open(self.model.spec, keep_blocks=order.model.keep_blocks)
             case "prepare":
                 prepare = self._preparing = order.prepare

@@ -30,10 +30,10 @@ from ftcluster.manifest import Manifest, Stored
 from ftcluster.shards import Shard
 from ftcluster.sizes import format_bytes
 from ftcluster.v1 import weights_pb2, weights_pb2_grpc
+from ftworker import cache
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = "weights-v1"
 _CRC_BYTES = 4
 _STREAMS = 3  # so that reading, sending and writing overlap
 
@@ -45,7 +45,9 @@ class WeightStore:
         self, channel: grpc.Channel | None, metadata: Sequence[tuple[str, str]], cache_dir: Path
     ) -> None:
         self.channel, self._metadata = channel, tuple(metadata)  # to the coordinator of the moment
-        self._root = cache_dir / _CACHE_FORMAT
+        self._root = cache_dir / cache.FORMAT
+        self._leases: dict[str, cache.Lease] = {}  # by manifest id
+        self._leasing = threading.Lock()
         self._always_stream = os.environ.get("FT_STREAM_WEIGHTS") == "1"
         self.bytes_received, self._counting = 0, threading.Lock()
         self.reads = 0  # grows for as long as a load is not stuck
@@ -70,10 +72,12 @@ class WeightStore:
             self._fill(manifest, shard, lambda received: progress(note(shard, received)))
             note(shard, tensors[shard].nbytes)
 
-        with ThreadPoolExecutor(_STREAMS, "weights") as pool:
-            list(pool.map(fill, done))  # an error cancels those that have not begun
-        with self._explained():
-            _remove_strays(self._root / manifest.id)
+        if done:  # or else this worker needs no cache, and may have none
+            self._lease(manifest)
+            with ThreadPoolExecutor(_STREAMS, "weights") as pool:
+                list(pool.map(fill, done))  # an error cancels those that have not begun
+            with self._explained():
+                _remove_strays(self._root / manifest.id)
         if received := self.bytes_received - earlier:
             took, folder = time.perf_counter() - began, self._root / manifest.id
             log.info("received %s in %.1f s, into %s", format_bytes(received), took, folder)
@@ -83,11 +87,12 @@ class WeightStore:
         """Whether to fetch them would leave at least half of the disk's free space."""
         missing = 0
         for shard in shards:
-            tensor = manifest.locate(shard)
-            if not (self._sees(manifest, tensor) or self._path(manifest, shard).exists()):
+            tensor, path = manifest.locate(shard), self._path(manifest, shard)
+            if not (self._sees(manifest, tensor) or os.access(path, os.R_OK)):
                 missing += tensor.nbytes
-        folder = next(each for each in (self._root, *self._root.parents) if each.exists())
-        return 2 * missing <= shutil.disk_usage(folder).free
+        folder = next(filter(os.path.exists, (self._root, *self._root.parents)))
+        room = shutil.disk_usage(folder).free if os.access(folder, os.W_OK) else 0
+        return 2 * missing <= room
 
     def read(self, manifest: Manifest, shard: Shard) -> torch.Tensor:
         """A shard as a contiguous host tensor of the stored dtype."""
@@ -100,6 +105,21 @@ class WeightStore:
             data = self._read_streamed(manifest, shard)
         values = torch.from_numpy(data).view(getattr(torch, tensor.dtype)).view(stored.shape)
         return values.T.contiguous() if tensor.is_column_major else values
+
+    def keep_only(self, manifests: Sequence[Manifest]) -> None:
+        """Let every other checkpoint be pruned."""
+        with self._leasing:
+            for key in set(self._leases) - {manifest.id for manifest in manifests}:
+                self._leases.pop(key).release()
+
+    def _lease(self, manifest: Manifest) -> None:
+        # A cache that cannot be written may still be whole. If it is not, the first write says so.
+        with self._leasing, suppress(OSError):
+            lease = self._leases.get(manifest.id)
+            if not (lease and lease.path.exists()):
+                self._leases[manifest.id] = cache.Lease(self._root / manifest.id, manifest.source)
+                if lease:  # somebody has deleted the folder
+                    lease.release()
 
     def _sees(self, manifest: Manifest, tensor: Stored) -> bool:
         files = {manifest.files[view.file] for view in tensor.views}

@@ -147,10 +147,14 @@ def _tokenizer(config: Config, model: Reader, report: Report) -> Tokenizer | Non
 
 def _manifest(repository: Repository, located: Located) -> Manifest:
     # The layout counts too: a changed config can cut the same files into other tensors.
-    layout = Manifest(id="", files=(), tensors=located.tensors).model_dump_json()
+    layout = Manifest(id="", files=(), tensors=located.tensors).model_dump_json(exclude={"source"})
     version = repository.version([Path(file.path) for file in located.files])
+    source = ":".join(filter(None, [repository.name, repository.choice]))
     return Manifest(
-        id=digest(version + layout), files=tuple(located.files), tensors=located.tensors
+        id=digest(version + layout),
+        files=tuple(located.files),
+        tensors=located.tensors,
+        source=source,
     )
 
 

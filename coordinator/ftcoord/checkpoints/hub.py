@@ -18,6 +18,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from ftcluster.errors import UserError
+from ftcluster.paths import expand_home
 from ftcluster.sizes import format_bytes
 from ftcoord.checkpoints.outages import HubDown
 from ftcoord.checkpoints.progress import Progress, counter
@@ -37,6 +38,8 @@ def open_repository(name: str, revision: str, report: Report) -> Repository:
     """`name` is as a Config holds it: an absolute path or a hub name, and perhaps `:CHOICE`."""
     source, choice = split_choice(name)
     if not Path(source).is_absolute():
+        if constants.HF_HUB_CACHE.startswith("~"):  # the hub's client would make a folder so named
+            raise UserError(f"this user has no home in which to keep {source}; set HF_HOME")
         with _explained(source, revision):
             return HubRepository(source, revision, report, choice)
     folder = Path(source)
@@ -210,7 +213,7 @@ class _Chunks(io.RawIOBase):
 
 
 def _lock_path(folder_name: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, ".locks", folder_name, "ftcluster.lock")
+    return expand_home(constants.HF_HUB_CACHE) / ".locks" / folder_name / "ftcluster.lock"
 
 
 @contextmanager

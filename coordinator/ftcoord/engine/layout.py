@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, combinations, pairwise, starmap
 from typing import NamedTuple
@@ -31,6 +31,7 @@ class Worker:
     card: str = ""  # its GPU's UUID
     reserves_kv: bool = False  # it takes its KV cache's memory at once, and not page by page
     proven_bytes: float = math.inf  # what it turned out to have, when that fell short of a plan
+    memory_pools: dict[str, int] = field(default_factory=dict)  # its host's, and its containers'
     host_bytes: int = 0  # the memory of its host, in a share of which it keeps copies of KV blocks
     former_replica: int = 0  # under another coordinator, whose KV blocks it brings
 
@@ -134,22 +135,41 @@ def connected(groups: Sequence[Group], linked: Linked) -> bool:
 
 def capacities_of(workers: Sequence[Worker]) -> dict[Worker, Capacity]:
     """A measurement can only come out too low, so the best among like workers counts for all."""
-    sharing = Counter(worker.shared_memory for worker in workers)
+    memories = _memories(workers)
     best: dict[str, Capacity] = {}
     for worker in workers:
-        for key in (worker.hardware, worker.shared_memory):
-            best[key] = Capacity._make(map(max, best.get(key, worker.capacity), worker.capacity))
+        known = best.get(worker.hardware, worker.capacity)
+        best[worker.hardware] = Capacity._make(map(max, known, worker.capacity))
 
     def corrected(worker: Worker) -> Capacity:
-        memory = worker.capacity.memory_bytes
-        if device := worker.shared_memory:
-            memory = best[device].memory_bytes // sharing[device]
         speeds = best[worker.hardware] if worker.hardware else worker.capacity
         if speeds.flops_per_s > _MOST_NOISE * worker.capacity.flops_per_s:
             speeds = worker.capacity  # it is throttled, or shares its cores
-        return speeds._replace(memory_bytes=int(min(memory, worker.proven_bytes)))
+        return speeds._replace(memory_bytes=int(min(memories[worker], worker.proven_bytes)))
 
     return {worker: corrected(worker) for worker in workers}
+
+
+def _memories(workers: Sequence[Worker]) -> dict[Worker, int]:
+    """Those on one device divide it. Containers may be promised more than their host has."""
+    memories = {worker: worker.capacity.memory_bytes for worker in workers}
+    devices: dict[str, list[Worker]] = defaultdict(list)
+    pools: dict[str, list[Worker]] = defaultdict(list)
+    for worker in workers:
+        if worker.shared_memory:
+            devices[worker.shared_memory].append(worker)
+        for pool in worker.memory_pools:
+            pools[pool].append(worker)
+
+    for sharers in devices.values():
+        most = max(memories[worker] for worker in sharers)
+        memories |= dict.fromkeys(sharers, most // len(sharers))
+    for pool, sharers in sorted(pools.items(), key=lambda item: len(item[1])):  # the inner first
+        left = max(worker.memory_pools[pool] for worker in sharers)
+        for served, worker in enumerate(sorted(sharers, key=lambda each: memories[each])):
+            memories[worker] = min(memories[worker], left // (len(sharers) - served))
+            left -= memories[worker]
+    return memories
 
 
 def _can_be_ranks(one: Worker, other: Worker) -> bool:

@@ -234,6 +234,26 @@ Global___WorkerMessage: _TypeAlias = WorkerMessage  # noqa: Y015
 class Hello(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MemoryPoolsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
@@ -244,6 +264,7 @@ class Hello(_message.Message):
     HARDWARE_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_POOLS_FIELD_NUMBER: _builtins.int
     BYTES_PER_S_FIELD_NUMBER: _builtins.int
     FLOPS_PER_S_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
@@ -279,6 +300,10 @@ class Hello(_message.Message):
     @_builtins.property
     def version(self) -> Global___Version: ...
     @_builtins.property
+    def memory_pools(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What workers may take of each pool that it draws on: its host's, and its control groups'."""
+
+    @_builtins.property
     def holds(self) -> Global___Role:
         """What it still has loaded, of the model `holds_model`."""
 
@@ -299,6 +324,7 @@ class Hello(_message.Message):
         hardware: _builtins.str = ...,
         shared_memory: _builtins.str = ...,
         memory_bytes: _builtins.int = ...,
+        memory_pools: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         bytes_per_s: _builtins.float = ...,
         flops_per_s: _builtins.float = ...,
         holds: Global___Role | None = ...,
@@ -311,7 +337,7 @@ class Hello(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "holds", b"holds", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "catalog", b"catalog", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "knows_standby", b"knows_standby", "memory_bytes", b"memory_bytes", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "catalog", b"catalog", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "knows_standby", b"knows_standby", "memory_bytes", b"memory_bytes", "memory_pools", b"memory_pools", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

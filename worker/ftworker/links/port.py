@@ -36,7 +36,7 @@ class Port:
     ) -> None:
         if not (token or Address(host, 0).is_loopback):
             raise UserError(f"other hosts can reach {host}, so set FT_CLUSTER_TOKEN")
-        self._name, self._gate = name, Gate(cluster_rule(token))
+        self.name, self._gate = name, Gate(cluster_rule(token))
         self._tls = tls.server_context() if tls else None
         self._listener = _listen(host, port)
         self.address = Address(host, self._listener.getsockname()[1])
@@ -102,9 +102,9 @@ class Port:
         if refusal := self._gate.refusal("link", f"Bearer {opening.token}"):
             raise ValueError(refusal)
         if opening.kind not in self._handlers:
-            raise ValueError(f"{self._name} serves no {opening.kind[:100]!r}")
+            raise ValueError(f"{self.name} serves no {opening.kind[:100]!r}")
         self._strangers.pop(stream, None)
-        connection.send(wire.Identity(name=self._name).SerializeToString())
+        connection.send(wire.Identity(name=self.name).SerializeToString())
 
         def count(size: int) -> None:
             self.bytes_received[opening.kind] += size

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from ftcluster.paths import temporary_folder
 from ftcluster.text import read_text
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
@@ -52,14 +52,14 @@ def _private_copy(folder: Path, names: Collection[str]) -> Iterator[Path]:
     transformers imports its own copy of a checkpoint's code, made with no lock or atomic rename. In
     a folder that processes share, one could import the half that another has written so far.
     """
-    from transformers import dynamic_module_utils
+    with temporary_folder(f"loading the tokenizer in {folder}") as private:
+        from transformers import dynamic_module_utils
 
-    # It would log a missing package before it raises an error about the same.
-    logging.getLogger(dynamic_module_utils.__name__).setLevel(logging.ERROR)
-    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # or it keeps a copy of each path that it reads
-    with tempfile.TemporaryDirectory(prefix="ftcoord-") as private:
-        vars(dynamic_module_utils)["HF_MODULES_CACHE"] = str(Path(private, "modules"))
-        copy = Path(private, "tokenizer")
+        # It would log a missing package before it raises an error about the same.
+        logging.getLogger(dynamic_module_utils.__name__).setLevel(logging.ERROR)
+        os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # or it keeps a copy of all that it reads
+        vars(dynamic_module_utils)["HF_MODULES_CACHE"] = str(private / "modules")
+        copy = private / "tokenizer"
         copy.mkdir()
         for path in folder.iterdir():
             if path.name in names and path.suffix in _TEXT and path.is_file():

@@ -2,10 +2,9 @@
 
 import json
 import logging
-import tempfile
-from pathlib import Path
 from typing import Any
 
+from ftcluster.paths import temporary_folder
 from ftcoord.checkpoints.repository import Repository
 from ftcoord.checkpoints.settings import Settings
 from ftcoord.checkpoints.tokenizers.base import Tokenizer
@@ -26,8 +25,6 @@ _IMPLIED = (
 
 
 def load(repository: Repository, config: Settings) -> Tokenizer:
-    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
     tekken = repository.settings(NAME)
     if "special_tokens" not in tekken:
         implied = [
@@ -35,8 +32,10 @@ def load(repository: Repository, config: Settings) -> Tokenizer:
             for rank, text in enumerate(_IMPLIED)
         ]
         tekken = tekken.updated({"special_tokens": implied})
-    with tempfile.TemporaryDirectory(prefix="ftcoord-") as private:
-        path = Path(private, NAME)
+    with temporary_folder(f"loading the tokenizer of {repository}") as private:
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        path = private / NAME
         path.write_text(json.dumps(tekken.values))
         loaded: Any = convert_tekken_tokenizer(str(path))
     loaded.add_bos_token = True  # as Mistral's own library does, and its models expect
