@@ -89,6 +89,7 @@ class Daemons:
             f"http={self._http[index]}",
             f"listen={self._listen[index]}",
             f"cluster_listen={self._cluster[index]}",
+            "local_workers=0",
             f"stages={WORKERS}",
             f"failure_timeout_s={FAILURE_TIMEOUT_S}",
             *self._options.set,
