@@ -1,6 +1,7 @@
 """Workers and coordinators come and go, and say what is wrong when they cannot."""
 
 import os
+import queue
 import signal
 import subprocess
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from ftcluster import codec
 from ftcluster.v1 import cluster_pb2, cluster_pb2_grpc
 from ftcluster.v1.admin_pb2 import WORKER_STATE_DRAINING
 from tests.support.cluster import BIN, Cluster, free_port, wait_for
@@ -199,6 +201,24 @@ def test_a_stage_with_little_memory_sets_the_context_and_one_too_small_says_by_h
     assert 256 <= status.max_context == 16 * status.kv_blocks_total < 2048
     outputs = together(waiting, varied_requests())
     assert [len(output[0][1]) for output in outputs] == [120] * 16
+
+
+@pytest.mark.slow
+def test_two_workers_that_name_one_card_are_not_made_ranks(tmp_path, tiny_llama):
+    settings = {"stages": 1, "tensor_parallel": 2, "failure_timeout_s": 600}
+    offer = {"version": codec.VERSION, "device": "cuda:0", "card": "GPU-0", "memory_bytes": 1 << 30}
+    offer |= {"address": f"127.0.0.1:{free_port()}", "bytes_per_s": 1e12, "flops_per_s": 1e14}
+    with (
+        Cluster(tmp_path, tiny_llama, wait=False, **settings) as cluster,
+        grpc.insecure_channel(cluster.settings["cluster_listen"]) as channel,
+    ):
+        cluster.wait_until(lambda status: "0 of 2" in status.reason)
+        join, calls = cluster_pb2_grpc.MembershipStub(channel).Join, []
+        for name in "ab":
+            messages = queue.SimpleQueue()
+            messages.put(cluster_pb2.WorkerMessage(hello={"name": name, **offer}))
+            calls.append(join(iter(messages.get, None)))
+        cluster.wait_until(lambda status: "ranks need a GPU each" in status.reason)
 
 
 def test_a_worker_of_another_protocol_is_refused(waiting):

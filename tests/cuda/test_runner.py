@@ -120,7 +120,7 @@ def test_a_worker_takes_the_gpu_proves_it_and_offers_most_of_its_memory(card):
     threads, card.free_bytes = torch.get_num_threads(), 1000
     device = open_device(gpu=None, cpu=False, threads=None, memory=None)
     torch.set_num_threads(threads)
-    assert (device.label, device.offer.kernels) == ("gpu0", "sm_90")
+    assert (device.label, device.offer.kernels, device.offer.card) == ("gpu0", "sm_90", "GPU-0")
     assert (device.offer.shared_memory, device.offer.memory_bytes) == ("GPU-0", 900)
 
 

@@ -51,12 +51,14 @@ def open_device(
         label, hardware = "cpu", f"{linux.processor_name()}, {ops.name}, {count} threads"
         hardware += f" for {duty:.0%} of the time" if duty < 1 else ""
         summary = f"the CPU, with {ops.name} kernels on {count} thread{'s' * (count > 1)}"
+        uuid = ""
         pools = {k: int(v * _SHARE_OF_HOST_MEMORY) for k, v in linux.memory_pools().items()}
     else:
         ops = CudaOps(gpu, cache_dir)
         card = torch.cuda.get_device_properties(gpu)
         label, hardware, summary = f"gpu{gpu}", card.name, f"GPU {gpu}, {card.name}"
-        pools, duty = {str(card.uuid): int(ops.gpu.free_memory() * _SHARE_OF_GPU_MEMORY)}, 1
+        uuid = str(card.uuid)
+        pools, duty = {uuid: int(ops.gpu.free_memory() * _SHARE_OF_GPU_MEMORY)}, 1
     if memory == 0:
         raise UserError("--memory must be more than 0")
     if memory and gpu is None and memory > (free := linux.available_memory()):
@@ -68,6 +70,7 @@ def open_device(
     speed = measure(ops, torch.bfloat16)
     offer = wire.Hello(
         device=str(ops.device),
+        card=uuid,
         kernels=ops.name + warning,
         hardware=hardware + warning,
         shared_memory="" if memory else list(pools)[-1],

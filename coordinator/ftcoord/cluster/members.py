@@ -60,6 +60,7 @@ class Members:
         worker = Worker(
             hello.name, capacity, hello.host, hello.hardware, hello.shared_memory, holds
         )
+        worker.card = hello.card
         worker.memory_pools = dict(hello.memory_pools)
         worker.reserves_kv = hello.device != "cpu"
         worker.host_bytes = hello.host_bytes

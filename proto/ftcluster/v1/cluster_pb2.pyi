@@ -260,6 +260,7 @@ class Hello(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    CARD_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
@@ -281,6 +282,8 @@ class Hello(_message.Message):
     """A wildcard host means: wherever you reach the coordinator."""
     host: _builtins.str
     device: _builtins.str
+    card: _builtins.str
+    """Its GPU's UUID, or empty on a CPU."""
     kernels: _builtins.str
     hardware: _builtins.str
     """The same for workers that should be equally fast."""
@@ -320,6 +323,7 @@ class Hello(_message.Message):
         address: _builtins.str = ...,
         host: _builtins.str = ...,
         device: _builtins.str = ...,
+        card: _builtins.str = ...,
         kernels: _builtins.str = ...,
         hardware: _builtins.str = ...,
         shared_memory: _builtins.str = ...,
@@ -337,7 +341,7 @@ class Hello(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "holds", b"holds", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "catalog", b"catalog", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "knows_standby", b"knows_standby", "memory_bytes", b"memory_bytes", "memory_pools", b"memory_pools", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_s", b"bytes_per_s", "card", b"card", "catalog", b"catalog", "device", b"device", "epoch", b"epoch", "flops_per_s", b"flops_per_s", "hardware", b"hardware", "holds", b"holds", "holds_model", b"holds_model", "host", b"host", "host_bytes", b"host_bytes", "instance", b"instance", "kernels", b"kernels", "knows_standby", b"knows_standby", "memory_bytes", b"memory_bytes", "memory_pools", b"memory_pools", "moved", b"moved", "name", b"name", "shared_memory", b"shared_memory", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
