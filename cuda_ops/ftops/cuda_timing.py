@@ -23,7 +23,8 @@ class GpuStopwatch:
     """Before each run it reads a large buffer.
 
     That empties the L2 cache, as the other layers of a step do. It also keeps the card busy while
-    Python queues the run, so that the time is the card's alone, as it is in a graph.
+    Python queues the run, so that the time is the card's alone, as it is in a graph. One reading
+    takes an H100 less than 0.1 ms, so a run of many launches needs several.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -37,12 +38,16 @@ class GpuStopwatch:
         """The best run counts, because other work on the card only ever adds time."""
         run()  # loads the kernels
         times: list[float] = []
+        sweeps = 1
         while len(times) < _RUNS and sum(times) < _ENOUGH_S:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self._sweep.sum()
+            for _ in range(sweeps):
+                self._sweep.sum()
             start.record()
             run()
             end.record()
+            if start.query():  # the card has begun, so it may have had to wait for Python
+                sweeps *= 2
             end.synchronize()
             times.append(start.elapsed_time(end) / 1000)
         return min(times)

@@ -122,6 +122,9 @@ class _Event:
     def record(self):
         self._at = self._card.clock
 
+    def query(self):
+        return True  # this card has no queue
+
     def synchronize(self):
         assert self._card.capture is None, "a capture cannot wait for the GPU"
         self._card.timings += 1
