@@ -132,4 +132,8 @@ def summarize(workload: Workload, traces: Sequence[Trace]) -> Figures:
 def _spread(values: list[float]) -> Spread:
     """By nearest rank, so each figure is a wait that somebody had."""
     ranked = sorted(values)
-    return Spread(*(ranked[math.ceil(len(ranked) * percent / 100) - 1] for percent in (50, 99)))
+
+    def percentile(percent: int) -> float:
+        return ranked[math.ceil(len(ranked) * percent / 100) - 1]
+
+    return Spread(median=percentile(50), p99=percentile(99))

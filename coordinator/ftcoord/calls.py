@@ -120,7 +120,8 @@ class Calls:
         token = current_call.set(call)
         try:
             async with call.scope:
-                self._pools[call], pool.calls[call] = pool, None
+                self._pools[call] = pool
+                pool.calls[call] = None
                 if len(pool.calls) > pool.size:
                     full = f"{pool.size} calls are in progress, which is the limit: try again soon"
                     self._end(pool.greediest(), TooManyCalls(full))

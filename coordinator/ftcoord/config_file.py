@@ -2,6 +2,10 @@
 
 YAML gives only the structure here. Every scalar stays text until its key says what it is, so
 "2" means 2, and a revision such as 1.10 or a token such as 0123 stays as it was written.
+
+So this walks PyYAML's nodes. Its `safe_load` reads those two as 1.1 and 83, and quotes a faulty
+line, secret and all. Its `BaseLoader` keeps the text, but lets a repeated key win in silence, and
+neither leaves the line numbers that the errors here name.
 """
 
 import difflib
@@ -107,8 +111,9 @@ class _Unchecked:
             # A misspelt key comes first, because it explains a missing one.
             error = min(invalid.errors(), key=lambda e: e["type"] != "extra_forbidden")
         key, problem = _explain(error)
-        known = (key[:n] for n in range(len(key), 0, -1) if key[:n] in self._origins)
-        raise UserError(f"{self._origins.get(next(known, ()), source)}: {problem}")
+        while key and key not in self._origins:  # a missing key is blamed on its section
+            key = key[:-1]
+        raise UserError(f"{self._origins.get(key, source)}: {problem}")
 
     def _parse(self, text: bytes | str, root_key: Key, source: str) -> object:
         def at(mark: Any) -> str:

@@ -119,24 +119,22 @@ class Tls:
     ca: Path | None = None  # None: the public authorities
 
     def server_credentials(self) -> grpc.ServerCredentials:
-        if self.cert is None or self.key is None:
-            raise UserError("TLS needs both a certificate and its key")
-        return grpc.ssl_server_credentials([(_read_pem(self.key), _read_pem(self.cert))])
+        cert, key = self._identity()
+        return grpc.ssl_server_credentials([(_read_pem(key), _read_pem(cert))])
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(_read_pem(self.ca) if self.ca else None)
 
     def server_context(self) -> ssl.SSLContext:
         """For a port that is not gRPC's own, and that gRPC clients may call too."""
-        if self.cert is None or self.key is None:
-            raise UserError("TLS needs both a certificate and its key")
+        cert, key = self._identity()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["h2"])
         try:
-            context.load_cert_chain(self.cert, self.key, password="")  # or it would prompt for one
+            context.load_cert_chain(cert, key, password="")  # or it would prompt for one
         except OSError:
             cause = "check that the TLS key belongs to the certificate, and has no passphrase"
-            raise UserError(f"cannot use {self.cert} with {self.key}: {cause}") from None
+            raise UserError(f"cannot use {cert} with {key}: {cause}") from None
         return context
 
     def client_context(self) -> ssl.SSLContext:
@@ -147,6 +145,11 @@ class Tls:
         else:
             context.load_default_certs()
         return context
+
+    def _identity(self) -> tuple[Path, Path]:
+        if self.cert is None or self.key is None:
+            raise UserError("TLS needs both a certificate and its key")
+        return self.cert, self.key
 
 
 def _read_pem(path: Path) -> bytes:

@@ -44,7 +44,8 @@ class Intake:
         for params in each_params:
             self.check_model(params.model)
             try:
-                requests.append(request := await self._request(params))
+                request = await self._request(params)
+                requests.append(request)
                 entries += answer_entries(request, self._service.max_context)
                 check_answer(request, entries)
             except InvalidField as error:
@@ -167,7 +168,8 @@ class _Model:
     def _checked(self, params: RequestParams, field: str, ids: Sequence[int]) -> list[int]:
         if not ids:
             raise InvalidField(field, "is empty")
-        if len(ids) + (params.max_new_tokens != 0) > self._max_context:
+        least_output = 0 if params.max_new_tokens == 0 else 1
+        if len(ids) + least_output > self._max_context:
             raise ContextExceeded(field, f"has {len(ids)} tokens", self._max_context, len(ids))
         # A tokenizer can know more ids than its model does.
         check_ids(field, ids, self._vocab_size)

@@ -2,6 +2,9 @@
 
 The unpickler knows only the few names that a dict of tensors needs, and each stands for a plain
 record here. Any other name is refused before it is imported.
+
+`torch.load(weights_only=True)` is as safe, but importing torch costs the coordinator 1.5 s of CPU
+time and 180 MiB (torch 2.13, CPU build), where all its own imports take 1 s and 90 MiB.
 """
 
 import pickle

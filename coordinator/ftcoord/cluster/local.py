@@ -58,6 +58,7 @@ async def keep_running(name: str, command: list[str], environment: dict[str, str
         if status == 2 and first:
             raise UserError(f"{name} cannot start; its own error is above")
         lasted = time.monotonic() - began > _LONGEST_PAUSE_S
-        pause_s, first = 0 if lasted else min(pause_s + 1, _LONGEST_PAUSE_S), False
+        pause_s = 0 if lasted else min(pause_s + 1, _LONGEST_PAUSE_S)
+        first = False
         log.warning("%s ended with status %d; starting it again", name, status)
         await asyncio.sleep(pause_s)

@@ -41,7 +41,7 @@ class Timeouts(NamedTuple):
 class _LinkFailure(NamedTuple):
     """Its cause is open for a while, since news of a crash often comes by a link first."""
 
-    flying: list[Job]
+    in_flight: list[Job]
     workers: frozenset[Worker]  # of the plan
     ranks: Group  # whose collective failed. They are at fault if no worker turns out to be lost.
     until: float
@@ -197,12 +197,12 @@ class Control:
         if worker not in self.roster.workers:
             return
         self.roster.failed(worker)
-        flying = self._lose(worker, cause)
+        in_flight = self._lose(worker, cause)
         for failure in [each for each in self._unexplained if worker in each.workers]:
             self._unexplained.remove(failure)
-            flying = flying or failure.flying
+            in_flight = in_flight or failure.in_flight
         if crashed:
-            for name in self._engine.blame(flying, worker.name):
+            for name in self._engine.blame(in_flight, worker.name):
                 self.roster.pardon(name)
         self._replan()
 
@@ -213,8 +213,8 @@ class Control:
         if target:
             self.roster.break_link(source, target, cause, harmful=plan.committed)
         ranks = () if target else plan.layout.group_of(source)
-        flying, until = self._fail([plan], cause), self._now + self._timeouts.failure_s
-        self._unexplained.append(_LinkFailure(flying, plan.layout.workers, ranks, until))
+        in_flight, until = self._fail([plan], cause), self._now + self._timeouts.failure_s
+        self._unexplained.append(_LinkFailure(in_flight, plan.layout.workers, ranks, until))
         self._replan()
 
     def drain(self, worker: Worker, *, insist: bool) -> None:

@@ -70,10 +70,10 @@ class Costs:
 
         times = self._typical_bytes / bytes_per_s + self.flops * _TYPICAL_TOKENS / flops_per_s
         # Only sampled tokens go through the last layer, which pays for some of the head.
-        ending = seconds(*self._last_layer, _TYPICAL_SAMPLES) + seconds(
-            *self._head, _TYPICAL_SAMPLES
-        )
-        times[:, -1] += max(0, ending - seconds(*self._last_layer, _TYPICAL_TOKENS))
+        last_layer_s = seconds(*self._last_layer, _TYPICAL_SAMPLES)
+        head_s = seconds(*self._head, _TYPICAL_SAMPLES)
+        counted_s = seconds(*self._last_layer, _TYPICAL_TOKENS)
+        times[:, -1] += max(0, last_layer_s + head_s - counted_s)
         return times
 
 

@@ -96,7 +96,8 @@ class Deadlines:
         if plan.serving:
             return self._serving_s
         failures = min(map(self._roster.failures, plan.awaited), default=0)
-        return self._starting_s * (1 << min(max(failures - 1, 0), _MOST_DOUBLINGS))
+        doublings = min(max(failures - 1, 0), _MOST_DOUBLINGS)
+        return self._starting_s * (1 << doublings)
 
     def _holder(self, plan: Plan, step: int) -> Hung | DeadLink:
         """Where a step is stuck. A worker that computes reports progress, so it is not there."""

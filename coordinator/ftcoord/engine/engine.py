@@ -66,7 +66,7 @@ class Engine:
     def would_fit(self, context: int, slots: int) -> bool:
         """Whether a pipeline of this size could finish every request that has been accepted."""
         return all(
-            _context_needed(state) <= context and not state.request.beam_width > slots > 0
+            _context_needed(state) <= context and _has_slots(slots, state.request.beam_width)
             for state in self.requests
         )
 
@@ -135,7 +135,7 @@ class Engine:
     def halt(self, epoch: int) -> list[Job]:
         """End an epoch, and return the jobs in flight. All that ran will be admitted again."""
         scheduler = self.schedulers.pop(epoch)
-        flying = {job: None for flights in scheduler.in_flight.values() for job, _, _ in flights}
+        in_flight = {job: None for flights in scheduler.in_flight.values() for job, _, _ in flights}
         running = list(scheduler.running)
         self._recomputed += scheduler.kv.recomputed
         scheduler.kv.ending = True
@@ -143,15 +143,15 @@ class Engine:
             scheduler.preempt(job)
         self._suspects.set_aside(running, self.schedulers.values())
         self._refit()
-        return list(flying)
+        return list(in_flight)
 
-    def blame(self, flying: Collection[Job], victim: str) -> tuple[str, ...]:
+    def blame(self, in_flight: Collection[Job], victim: str) -> tuple[str, ...]:
         """A worker crashed under these jobs. If that convicts one, return all of its victims."""
-        unfinished = [job for job in flying if job in job.state.jobs]
+        unfinished = [job for job in in_flight if job in job.state.jobs]
         for job in unfinished:
             job.state.victims = (*job.state.victims[-GUILTY_AFTER - 1 :], victim)
         replicas = self.schedulers.values()
-        if guilty := self._suspects.accuse(unfinished, replicas, alone=len(flying) == 1):
+        if guilty := self._suspects.accuse(unfinished, replicas, alone=len(in_flight) == 1):
             message = f"this request crashed a stage {GUILTY_AFTER} times, running alone"
             self.fail(guilty.state, Internal(message))
             return guilty.state.victims
@@ -179,7 +179,7 @@ class Engine:
     def on_result(self, result: StepResult) -> None:
         if scheduler := self.schedulers.get(result.epoch):
             for flight in scheduler.in_flight.pop(result.number):
-                self._land(scheduler, flight, result)
+                self._apply_result(scheduler, flight, result)
 
     def _sources(self) -> list[tuple[Scheduler, Source | None]]:
         """Each replica, and where its new jobs come from."""
@@ -195,7 +195,7 @@ class Engine:
             sources[replica] = source if queue else None
         return list(sources.items())
 
-    def _land(self, scheduler: Scheduler, flight: Flight, result: StepResult) -> None:
+    def _apply_result(self, scheduler: Scheduler, flight: Flight, result: StepResult) -> None:
         job, sequence, rows = flight
         if sequence not in job.sequences:
             return
@@ -256,7 +256,8 @@ class Engine:
         """Set a request's limit from the context, or say why it does not fit."""
         prompt, wanted = len(state.request.prompt), state.request.max_new_tokens
         state.limit = context - prompt if wanted is None else wanted
-        if (width := state.request.beam_width) > self._slots > 0:
+        width = state.request.beam_width
+        if not _has_slots(self._slots, width):
             return f"beam_width ({width}) exceeds the {self._slots} states that the workers hold"
         if _context_needed(state) <= context:
             return None
@@ -274,6 +275,11 @@ class Engine:
         if not state.jobs:
             del self.requests[state]
             state.call.requests -= 1
+
+
+def _has_slots(slots: int, beam_width: int) -> bool:
+    """Each beam takes a recurrent state. A model that has none has 0 slots, and needs none."""
+    return slots == 0 or beam_width <= slots
 
 
 def _context_needed(state: RequestState) -> int:

@@ -27,7 +27,8 @@ class JobQueue:
 
     def add(self, job: Job) -> None:
         call = job.state.call
-        call.waiting[job] = self._turns[call] = None
+        call.waiting[job] = None
+        self._turns[call] = None
         self._jobs += 1
 
     def put_back(self, job: Job) -> None:

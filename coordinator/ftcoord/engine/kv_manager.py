@@ -87,7 +87,9 @@ class KvManager:
             self.pool.share(block)
         known = len(hits) * BLOCK_TOKENS
         self.recomputed += max(0, tokens.reached - known)
-        sequence = Sequence(next(self._ids), tokens, hits, cacheable, known, known, long)
+        sequence = Sequence(
+            next(self._ids), tokens, hits, cacheable, scheduled=known, confirmed=known, long=long
+        )
         if self.slots:
             sequence.slot = self.slots.allocate()
         self.grow(sequence, len(tokens.ids))
@@ -99,16 +101,15 @@ class KvManager:
             self.pool.share(block)
         if self.slots:
             self.slots.share(parent.slot)
-        tokens, blocks, known = parent.tokens.copy(), parent.blocks[:], parent.confirmed
         return Sequence(
-            next(self._ids),
-            tokens,
-            blocks,
-            parent.cacheable,
-            known,
-            known,
-            parent.long,
-            parent.slot,
+            id=next(self._ids),
+            tokens=parent.tokens.copy(),
+            blocks=parent.blocks[:],
+            cacheable=parent.cacheable,
+            scheduled=parent.confirmed,
+            confirmed=parent.confirmed,
+            long=parent.long,
+            slot=parent.slot,
         )
 
     def blocks_to_advance(self, group: list[Sequence]) -> int:

@@ -100,7 +100,8 @@ class Placer:
         blocks = blocks_for(self.context)
         if lacks_memory(blocks):
             choices = range(blocks_for(self.least_context), blocks)
-            blocks = choices.start + max(0, bisect.bisect(choices, False, key=lacks_memory) - 1)
+            fitting = bisect.bisect(choices, False, key=lacks_memory)  # how many of them fit
+            blocks = choices.start + max(0, fitting - 1)
         excess = self._excess(stages, blocks)
         times = [self._costs.step_s(stage.bytes_per_s, stage.flops_per_s) for stage in stages]
         runs = _balance(times, excess)
@@ -171,10 +172,9 @@ class Placer:
         return int(of(table, role.layers))
 
     def kv_bytes(self, layers: range, blocks: int, slots: int = 0) -> int:
-        costs = self._costs
-        return blocks * int(of(costs.block_bytes, layers)) + slots * int(
-            of(costs.state_bytes, layers)
-        )
+        block_bytes = int(of(self._costs.block_bytes, layers))
+        state_bytes = int(of(self._costs.state_bytes, layers))
+        return blocks * block_bytes + slots * state_bytes
 
     def longest_layer_s(self, tokens: int, flops_per_s: float) -> float:
         """About how long one layer takes on `tokens` tokens at the far end of the context."""

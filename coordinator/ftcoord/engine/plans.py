@@ -142,10 +142,10 @@ class Plans:
         cache = self.caches[plan.replica]
         cache.serving, cache.parked = False, list(self._engine.schedulers[plan.epoch].running)
         cache.parked_s = cache.replay_s = plan.replay_s(cache.pool.used)
-        flying = self._engine.halt(plan.epoch)
+        in_flight = self._engine.halt(plan.epoch)
         survivors = dict.fromkeys(cache.owners.values())
         self._orders.seal(survivors, plan.epoch, cache.pool.generations())
-        return flying
+        return in_flight
 
     def predecessors(self, plan: Plan) -> list[Plan]:
         """The plans that must end before this one can take its workers, or its replica's blocks."""

@@ -150,7 +150,7 @@ class Scheduler:
     def _depth(self, has_prefill: bool) -> int:
         """The steps to keep in flight. One more than the stages covers the gaps between steps."""
         if (stages := self.pipeline.stages) > 1:
-            return stages + has_prefill
+            return stages + 1 if has_prefill else stages
         # The coordinator chooses a beam's token, so beams would get into only every other step.
         has_beams = self.running_sequences > len(self.running)
         return 1 if has_beams and self._decoding_sequences else 2
@@ -334,8 +334,11 @@ class Scheduler:
             sequence.started = True
             step.starts.append(job.sequence_start(sequence))
         blocks = sequence.blocks[: blocks_for(end)]
-        state = *job.state.request.span, sequence.slot, sequence.long
-        row = Row(sequence.id, start, tokens, blocks, samples, *state, drafts, ahead)
+        span, anchor = job.state.request.span
+        slot, long = sequence.slot, sequence.long
+        row = Row(
+            sequence.id, start, tokens, blocks, samples, span, anchor, slot, long, drafts, ahead
+        )
         step.rows.append(row)
         return row
 

@@ -45,7 +45,7 @@ class LayerBlocks:
     ) -> tuple[NDArray[np.bool_], Tensor]:
         """Which of the blocks are here, and a copy of those."""
         with self._lock:
-            is_live = epoch == self.epoch != 0
+            is_live = epoch != 0 and epoch == self.epoch
             rows = blocks if is_live else self._find(blocks, generations)
             found = (rows >= 0) & (rows < len(self._data))
             return found, self._memory.gather(self._data, torch.from_numpy(rows[found]))
@@ -80,7 +80,8 @@ class LayerBlocks:
     def arrange(self, generations: Integers, epoch: int = 0) -> NDArray[np.bool_]:
         """Put each block in the row of its id, and forget all others. Return which are here."""
         with self._lock:
-            generations = generations[: max(0, len(self._data) - self._for_stage)]
+            scratch_rows = 1 if self._for_stage else 0
+            generations = generations[: max(0, len(self._data) - scratch_rows)]
             blocks = np.flatnonzero(generations)
             rows = self._find(blocks, generations[blocks])
             misplaced = (rows >= 0) & (rows != blocks)

@@ -70,9 +70,10 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, indices: Sequence[Tensor], rows: Sequence[Row] = ()) -> Batch:
         """From the fields of `Indices`, once they are on the device. A graph has no fixed rows."""
-        tokens, rotary_positions, row_starts, *places, rotary_tables, block_tables = indices
+        tokens, rotary_positions, row_starts, *rest = indices
+        positions, visible, slots, states, rotary_tables, block_tables = rest
         chunks = chunks_of((row.start, row.end, row.span) for row in rows)
-        paging = Paging._make([row_starts, block_tables, *places, chunks])
+        paging = Paging(row_starts, block_tables, positions, visible, slots, states, chunks)
         return cls(tokens, rotary_positions, rotary_tables, paging)
 
 
@@ -116,5 +117,14 @@ def index_rows(spec: ModelSpec, rows: list[Row]) -> Indices:
         return np.frombuffer(values, np.int32)
 
     streams = vector(rotary).reshape(-1, 2) if two_streams else vector(positions)[:, None]
-    vectors = map(vector, (row_starts, positions, visible, slots, states, long))
-    return Indices._make([vector(tokens), streams, *vectors, vector(tables).reshape(-1, width)])
+    return Indices(
+        tokens=vector(tokens),
+        rotary_positions=streams,
+        row_starts=vector(row_starts),
+        positions=vector(positions),
+        visible=vector(visible),
+        slots=vector(slots),
+        states=vector(states),
+        rotary_tables=vector(long),
+        block_tables=vector(tables).reshape(-1, width),
+    )

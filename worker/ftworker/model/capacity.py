@@ -54,7 +54,9 @@ def fit_blocks(
 
     if fits(0):
         # torch keeps the memory that the step used, so that part does not count as free.
-        free = gpu.free_memory() - _HEADROOM - _COLLECTIVES_HEADROOM * (ranks > 1)
+        free = gpu.free_memory() - _HEADROOM
+        if ranks > 1:
+            free -= _COLLECTIVES_HEADROOM
         estimate = min(wanted, (free + kept_bytes) // block_bytes)
         for share in _ATTEMPTS:
             if (blocks := int(estimate * share)) > 0 and fits(blocks):

@@ -124,7 +124,7 @@ def _pieces(targets: list[Target]) -> list[list[Target]]:
 def _widths(targets: list[Target]) -> tuple[int, int]:
     """The most top tokens, and the most branches, that any of the rows reports."""
     starts = [target.history.start for target in targets]
-    return max(o.top for o in starts), max(o.branches for o in starts)
+    return max(start.top for start in starts), max(start.branches for start in starts)
 
 
 def _read(targets: list[Target], results: Iterator[Tensor]) -> list[SampledToken]:

@@ -48,7 +48,9 @@ class Dialect:
 
 def dialect_of(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Dialect:
     text = json.dumps(variables)
-    return (_remembered if len(text) <= _LONGEST_REMEMBERED else _dialect)(tokenizer, text)
+    if len(text) > _LONGEST_REMEMBERED:
+        return _dialect(tokenizer, text)
+    return _remembered(tokenizer, text)
 
 
 def _dialect(tokenizer: Tokenizer, variables: str) -> Dialect:

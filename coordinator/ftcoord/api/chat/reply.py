@@ -35,7 +35,8 @@ class Reply:
             if chat.tool_name in ("", name):
                 schema = function.get("parameters") or {"properties": {}}
                 self._tools[name] = Tool(name, schema, field)
-                self._strict |= {field} if function.get("strict") else set()
+                if function.get("strict"):
+                    self._strict.add(field)
         self._held = bool(chat.must_call or self._strict or constraint)
         # A model that was not trained on tools goes on making calls while a grammar lets it.
         just_one = chat.tool_name or (self._held and not prompt.dialect.knows_tools)
@@ -81,7 +82,8 @@ class Reply:
         layouts = [thought.opening, thought.closing, *thought.framing]
         for format in formats:
             layouts += [format.layout, *format.variants, *format.section]
-            layouts += [format.pairs.layout, format.pairs.quote] if format.pairs else []
+            if format.pairs:
+                layouts += [format.pairs.layout, format.pairs.quote]
         return [part for layout in layouts for part in parts_of(layout)]
 
     async def _compile(self, compiler: GrammarCompiler) -> str:
@@ -105,7 +107,8 @@ class Reply:
                 blamed = [tool for tool in lenient if tool.field == error.field]
                 if not (blamed or (lenient and error.field == "tools")):
                     raise
-                for tool in blamed if blamed and next(retries) < _SINGLE_RETRIES else lenient:
+                only_blamed = blamed and next(retries) < _SINGLE_RETRIES
+                for tool in blamed if only_blamed else lenient:
                     tools[tool.name] = Tool(tool.name, ANY_OBJECT, tool.field)
 
     def _grammar(self, compiler: GrammarCompiler) -> ReplyGrammar:
