@@ -136,7 +136,10 @@ class Generation:
         record.total_s = time.monotonic() - self._began
         log.info(
             "%s after %.2f s: %d tokens in, %d out%s",
-            *(record.outcome, record.total_s, record.prompt_tokens, record.new_tokens),
+            record.outcome,
+            record.total_s,
+            record.prompt_tokens,
+            record.new_tokens,
             f": {self._error}" if self._error else "",
             extra={"request_id": record.id, "unlimited": True},
         )

@@ -53,7 +53,9 @@ def set_aside_wrong_kernels(ops: Ops) -> None:
             log.error(
                 "the %s kernel is WRONG on %s (%s). This worker serves with a plain one in its "
                 "place, which is right but may be much slower. Report this message as a bug",
-                *(kernel, ops.device, ops.tuner.wrong[kernel]),
+                kernel,
+                ops.device,
+                ops.tuner.wrong[kernel],
             )
 
 

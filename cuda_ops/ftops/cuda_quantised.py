@@ -80,7 +80,11 @@ def store_quantised(
         by_input(factors, scheme.group),
         by_input(offsets, scheme.group),
         table,
-        *(scheme.zero, scheme.group, scheme.block, scheme.is_float, scheme.nibbles),
+        zero=scheme.zero,
+        group=scheme.group,
+        block=scheme.block,
+        is_float=scheme.is_float,
+        nibbles=scheme.nibbles,
     )
     order = None
     if source.order is not None:

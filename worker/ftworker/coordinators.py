@@ -77,7 +77,8 @@ class Contact:
             log.warning(
                 "waiting for the coordinator at %s (%s); if it is up, check FT_COORDINATOR and "
                 "that both or neither use TLS",
-                *(self.address, error.details()),
+                self.address,
+                error.details(),
             )
 
     def _refusal_in(self, error: grpc.RpcError) -> str | None:

@@ -27,6 +27,8 @@ class Refusals:
         log.info(
             # The reason is part of the template, so that a flood of one does not hide another.
             f"refused %s from %s ({status.reason})%s",
-            *(route or "a call", peer.host, f": {detail}" if detail else ""),
+            route or "a call",
+            peer.host,
+            f": {detail}" if detail else "",
             extra={"request_id": error.request_id},
         )

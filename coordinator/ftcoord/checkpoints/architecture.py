@@ -9,13 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from ftcluster.errors import UserError
 from ftcluster.formats import Format, Shape
 from ftcluster.manifest import Stored
 from ftcluster.spec import ModelSpec, Weight
-from ftcoord.checkpoints.contents import Contents
+from ftcoord.checkpoints.contents import Contents, same_values
 from ftcoord.checkpoints.modules import Finder, Found
 from ftcoord.checkpoints.names import Names, unwrapped
 from ftcoord.checkpoints.quantisers import Quantiser
@@ -33,7 +31,6 @@ _NOT_TEXT = re.compile(
     r"^(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
 )
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
-_COMPARED_BYTES = 4 << 20
 
 
 class Source(NamedTuple):
@@ -87,12 +84,11 @@ class Architecture:
             scope, dot, fused = key.rpartition(".")
             parts = [scope + dot + part for part in fused.split()]
             targets = [weights[f"{part}.weight"] for part in parts]
+            is_matrix = len(targets[0].shape) == 2
             yield Source(
                 f"{module}.weight",
                 targets,
-                transposed=bool(self.transposed)
-                and self.transposed in key
-                and len(targets[0].shape) == 2,
+                transposed=is_matrix and bool(self.transposed) and self.transposed in key,
                 skipped_rows=self.skipped_positions if fused == "positions" else 0,
             )
             if f"{parts[0]}.bias" in weights:
@@ -119,7 +115,8 @@ class Architecture:
         # As in transformers, a stored head that differs from the embedding overrules the config.
         tied = "head" not in self.parts
         if self.tied and not (tied or self.spec.head.bias or "head.weight" in formats):
-            tied = _equal(tensors["head.weight"], tensors["embedding.weight"], contents)
+            head, embedding = tensors["head.weight"], tensors["embedding.weight"]
+            tied = same_values(head, contents, embedding, contents)
             if tied:
                 del tensors["head.weight"]
         return self._spec_with(formats, tied=tied), tensors
@@ -143,7 +140,7 @@ class Architecture:
         for name in contents.names():
             first = names.setdefault(unwrapped(name).removeprefix(self.prefix), name)
             a, b = contents.tensors.get(first), contents.tensors.get(name)
-            if a and b and name.endswith(".weight") and not _equal(a, b, contents):
+            if a and b and name.endswith(".weight") and not same_values(a, contents, b, contents):
                 raise UserError(
                     f"{model} has different values for {first} and {name}, which name one tensor; "
                     "save it again from one model"
@@ -240,13 +237,3 @@ def _check_experts(spec: ModelSpec, formats: Mapping[str, Format], model: str) -
                 f"{model} stores {name} in another format than {first}; "
                 "quantise all of a layer's experts alike"
             )
-
-
-def _equal(a: Stored, b: Stored, contents: Contents) -> bool:
-    if a == b:
-        return True
-    if (a.dtype, a.shape) != (b.dtype, b.shape):
-        return False
-    blocks = zip(a.row_blocks(_COMPARED_BYTES), b.row_blocks(_COMPARED_BYTES), strict=True)
-    files = contents.files
-    return all(np.array_equal(x.read(files), y.read(files)) for x, y in blocks)

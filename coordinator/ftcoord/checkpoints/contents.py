@@ -74,7 +74,8 @@ def read_contents(
         log.warning(
             "%s has an adapter (adapter_config.json) beside %s, which is served without it; "
             "unless it is merged into those weights already, merge it first",
-            *(repository, chosen.name),
+            repository,
+            chosen.name,
         )
     return contents
 
@@ -103,7 +104,7 @@ def _read(repository: Repository, weights: WeightFiles, wanted: Callable[[str], 
             continue  # its own shard is not wanted
         (first, (kind, stored)), *others = held.items()
         for name, (_, other) in others:
-            if not _same_values(stored, contents, other, contents):
+            if not same_values(stored, contents, other, contents):
                 raise UserError(
                     f"{first} and {name} of {repository} hold different values for {tensor}, "
                     f"and {weights.name} names neither; save the model again, into an empty folder"
@@ -116,7 +117,9 @@ def _read(repository: Repository, weights: WeightFiles, wanted: Callable[[str], 
         log.warning(
             "%s puts %s in %s, but it is in %s; check that the shards were saved together",
             repository.label(weights.name),
-            *(tensor, weights.shard_of[tensor], ", ".join(copies[tensor])),
+            tensor,
+            weights.shard_of[tensor],
+            ", ".join(copies[tensor]),
         )
     return contents
 
@@ -142,14 +145,16 @@ def _read_file(contents: Contents, path: Path) -> dict[str, tuple[str, Stored | 
 
 def _same_weights(whole: Contents, shards: Contents) -> bool:
     return all(
-        _same_values(whole.tensors.get(name), whole, stored, shards)
+        same_values(whole.tensors.get(name), whole, stored, shards)
         for name, stored in shards.tensors.items()
     )
 
 
-def _same_values(a: Stored | None, of_a: Contents, b: Stored | None, of_b: Contents) -> bool:
+def same_values(a: Stored | None, of_a: Contents, b: Stored | None, of_b: Contents) -> bool:
     if a is None or b is None:
         return a is b
+    if of_a is of_b and a == b:
+        return True
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
     blocks = zip(a.row_blocks(_COMPARED_BYTES), b.row_blocks(_COMPARED_BYTES), strict=True)

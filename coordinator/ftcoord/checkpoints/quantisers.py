@@ -120,8 +120,11 @@ def _compressed_tensors(settings: Settings) -> list[QuantisedFormat]:
 
 
 def _compressed(scheme: Settings, whole: Settings) -> QuantisedFormat:
-    packings = {"pack-quantized": True} | {
-        f"{k}-quantized": False for k in ("float", "int", "naive")
+    packings = {
+        "pack-quantized": True,
+        "float-quantized": False,
+        "int-quantized": False,
+        "naive-quantized": False,
     }
     is_packed = (scheme if "format" in scheme else whole).choice("format", packings)
     weights = scheme.section("weights")

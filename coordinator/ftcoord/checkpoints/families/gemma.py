@@ -204,14 +204,11 @@ def _attention(config: Settings, slides: bool, **fields: Any) -> tuple[Attention
     by_type = config.get("rope_parameters", dict[str, dict[str, Any] | None], {})
     if slides:
         fields["window"] = config.size("sliding_window")
-        rope, base = (
-            by_type.get("sliding_attention") or {},
-            config.number("rope_local_base_freq", 1e4),
-        )
+        rope = by_type.get("sliding_attention") or {}
+        base = config.number("rope_local_base_freq", 1e4)
     else:
-        rope = (by_type.get("full_attention") or {}) | config.get(
-            "rope_scaling", dict[str, Any], {}
-        )
+        scaling = config.get("rope_scaling", dict[str, Any], {})
+        rope = (by_type.get("full_attention") or {}) | scaling
         base = config.number("rope_theta", 1e6)
     own = config.updated({"rope_scaling": None, "rope_parameters": rope, "rope_theta": base})
     return parts.rotary_attention(own, **parts.attention_biases(config), **fields)

@@ -63,6 +63,7 @@ def _load(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
     if parts := sorted(filter(_PART_OF_A_TOKENIZER.search, repository.names)):
         log.warning(
             "%s has %s, but no vocabulary that can be loaded, such as tokenizer.json",
-            *(repository, ", ".join(parts)),
+            repository,
+            ", ".join(parts),
         )
     return None
