@@ -31,7 +31,7 @@ class Pair:
         ops = CpuOps(1)
         self.source_keeper, self.keeper = Keeper(ops), Keeper(ops)
         for keeper in (self.source_keeper, self.keeper):
-            keeper.open(checkpoint.spec)
+            keeper.open(checkpoint.spec, keep_blocks=False)
         self.source = Holder(checkpoint, ops, self.source_keeper.store)
         self.taker = Holder(checkpoint, ops, self.keeper.store)
         self.source.serve(1, capacity=8)
