@@ -29,7 +29,7 @@ from ftops.ops import (
 )
 from ftops.tape import Tape
 
-INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "portable")
+INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "neon", "portable")
 
 _LINE_BYTES = 64
 

@@ -17,6 +17,7 @@ from ftops.cpu import INSTRUCTION_SETS, CpuOps, supported_instruction_sets
 KERNELS = Path(__file__).parents[2] / "cuda_ops/csrc/cpu"
 EMULATOR = Path(__file__).parent / "emulator"
 NATIVE = supported_instruction_sets()
+EMULATED = ("avx512", "avx512vnni") if platform.machine() == "x86_64" else ()  # see test_arm.py too
 
 _ASSEMBLY = 'asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(input));'
 _INTRINSIC = "sum = Sum(_mm512_dpbusd_epi32(__m512i(sum), columns, input));"
@@ -51,14 +52,13 @@ def build_emulated(isa, folder):
             isa, marks=() if isa in NATIVE else (pytest.mark.slow, pytest.mark.timeout(900))
         )
         for isa in INSTRUCTION_SETS
+        if isa in NATIVE or isa in EMULATED
     ],
 )
 def ops(request, tmp_path_factory):
     isa = request.param
     with pytest.MonkeyPatch.context() as patch:
         if isa not in NATIVE:
-            if "avx512" not in isa or platform.machine() != "x86_64":
-                pytest.skip(f"this CPU cannot run {isa}")
             emulated, load = (
                 build_emulated(isa, tmp_path_factory.mktemp("emulated")),
                 ftops.library.load,

@@ -2,6 +2,8 @@
 
 #include "binding.h"
 
+#include <sys/auxv.h>
+
 #include "linux.h"
 
 namespace ftops {
@@ -103,6 +105,8 @@ ffi::Array<ffi::String> InstructionSets() {
     sets.push_back("avx512vnni");
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back("avx2");
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back("neon");
 #endif
   sets.push_back("portable");
   return sets;

@@ -44,7 +44,7 @@ void RoundToken(const float* x, const Matrix& matrix, const Inputs<Input>& token
     Mix(values, count);
     const Rounded rounded = Quantise(values, count, token.values + first, 0);
     token.groups[first / kGroup].scale = rounded.scale;
-    token.groups[first / kGroup].start = -kInt8Zero * rounded.sum;
+    token.groups[first / kGroup].start = (kSubtracted<Int8> - kInt8Zero) * rounded.sum;
   }
   *token.shared = ReduceSum(shared);
 }

@@ -48,4 +48,9 @@ Unsigned RoundToBfloat16(Floats x) {
 template <class Stored>
 struct Product;
 
+// What the product takes from each stored value before it multiplies. A sum's start makes up for
+// it.
+template <class Stored>
+inline constexpr int kSubtracted = 0;
+
 }  // namespace ftops

@@ -32,7 +32,7 @@ struct Inputs {
 
 template <class Plain>
 void RoundSpan(const float* x, int length, const Scheme& scheme, int run, Token<Plain>& token) {
-  const int centre = Centre(scheme);
+  const int centre = Centre(scheme) - kSubtracted<Plain>;
   const auto is_low = (LaneIndices() & 2) == 0;
   const int run_shift = std::countr_zero(unsigned(run));
   const int group_shift = std::countr_zero(unsigned(scheme.group));
