@@ -3,12 +3,12 @@
 import json
 import struct
 from array import array
-from importlib.metadata import version
 from itertools import chain, islice, starmap
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from ftcluster import __version__
 from ftcluster.sampling import Sampling
 from ftcluster.shards import Role
 from ftcluster.spec import blocks_for
@@ -16,7 +16,7 @@ from ftcluster.steps import Candidate, Row, SampledToken, SequenceStart, Step, S
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
-VERSION = wire.Version(protocol=5, release=version("ftcluster"))
+VERSION = wire.Version(protocol=5, release=__version__)
 
 _START_FIELDS = (
     "sequence",
