@@ -4,10 +4,11 @@ PROTOS := $(wildcard proto/ftcluster/*/*.proto)
 NATIVE := $(shell find $(wildcard cuda_ops/csrc tests benchmarks) -type f \
 	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -not -path '*/node_modules/*')
 STUBS_TO ?= proto
+WHEEL_TO ?= dist
 # Two at a time, and a file's tests together, since they share daemons.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install run test test-slow lint format stubs
+.PHONY: install wheel run test test-slow test-lowest lint format stubs
 
 install: .venv/installed
 
@@ -22,12 +23,21 @@ install: .venv/installed
 	.venv-triton/bin/pip install --quiet --requirement $<
 	touch $@
 
-# A machine with a GPU and no CUDA toolkit gets NVIDIA's compiler from PyPI, which has only CUDA 13's.
+.venv-wheel/installed:
+	$(PYTHON) -m venv .venv-wheel
+	.venv-wheel/bin/pip install --quiet 'auditwheel>=6.4' patchelf
+	touch $@
+
+# Without a CUDA toolkit, a wheel or a machine with a GPU gets NVIDIA's compiler from PyPI, which has
+# only CUDA 13's.
 PYPI_NVCC := build/nvcc/nvidia/cu13/bin/nvcc
 ifeq ($(CUDACXX)$(shell command -v nvcc),)
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| grep -Eo -m1 '^[0-9]+')
-ifneq ($(DRIVER),)
+ifneq ($(filter wheel,$(MAKECMDGOALS)),)
+export CUDACXX := $(CURDIR)/$(PYPI_NVCC)
+wheel: $(PYPI_NVCC)
+else ifneq ($(DRIVER),)
 ifeq ($(shell test $(DRIVER) -ge 580 && echo yes),yes)
 export CUDACXX := $(CURDIR)/$(PYPI_NVCC)
 .venv/installed: $(PYPI_NVCC)
@@ -49,14 +59,32 @@ $(PYPI_NVCC):
 		'cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]==$(NVCC_VERSION).*'
 	ln -sfn lib $(@D)/../lib64
 
+# auditwheel tags it with the oldest glibc that it runs on. libtvm_ffi.so comes with apache-tvm-ffi.
+wheel: .venv-wheel/installed
+	rm -rf build/wheel
+	.venv-wheel/bin/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(CURDIR)/.venv-wheel/bin:$$PATH" auditwheel repair --exclude libtvm_ffi.so \
+		--wheel-dir $(WHEEL_TO) build/wheel/*.whl
+
 run: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" exec examples/quickstart.sh
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(BIN)/$(PYTEST) -m 'not slow'
 
 test-slow: install .venv-triton/installed
-	$(PYTEST) -m slow
+	$(BIN)/$(PYTEST) -m slow
+
+# The quick tests, or those in TESTS, on the lowest versions that pyproject.toml allows. The packages
+# in KEEP stay as they are in .venv, from which .venv-lowest borrows all that it lacks.
+FLOORS = $(shell sed -nE 's/^  "([^>]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+test-lowest: install
+	$(PYTHON) -m venv --clear .venv-lowest
+	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" \
+		> $$(echo .venv-lowest/lib/*/site-packages)/venv.pth
+	.venv-lowest/bin/pip install --quiet --no-compile --no-warn-conflicts --editable . \
+		$(filter-out $(KEEP:%=%==%),$(FLOORS))
+	.venv-lowest/bin/python -m $(PYTEST) $(or $(TESTS),-m 'not slow')
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,6 +14,19 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 find_package(tvm_ffi CONFIG REQUIRED)
 
+# pip installs tvm_ffi in a new temporary folder for each build. With its headers at a steady path,
+# and touched only when they differ, ninja and ccache compile just what has changed.
+set(include "${CMAKE_BINARY_DIR}/include")
+get_target_property(folders tvm_ffi::header INTERFACE_INCLUDE_DIRECTORIES)
+foreach(folder ${folders})
+  file(GLOB_RECURSE headers RELATIVE "${folder}" "${folder}/*.h")
+  foreach(header ${headers})
+    configure_file("${folder}/${header}" "${include}/${header}" COPYONLY)
+  endforeach()
+endforeach()
+set_target_properties(tvm_ffi::header tvm_ffi::shared
+                      PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${include}")
+
 # Builds libftops_<name>.so from the given sources, where ftops.library.load(name) finds it.
 function(ftops_add_library name)
   add_library(ftops_${name} SHARED ${ARGN})
