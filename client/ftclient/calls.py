@@ -35,6 +35,7 @@ class Call(Generic[Response]):
         self._address: Address | None = None
         self._failure: Error | None = None  # the latest at that address, since its last message
         self._failing_since = 0.0
+        self._is_repeated = False
 
     @property
     def is_whole(self) -> bool:
@@ -55,7 +56,7 @@ class Call(Generic[Response]):
         return method(self._request, timeout=timeout_s, metadata=self._metadata)
 
     def take(self, response: Response) -> Response:
-        self._failure = None
+        self._failure, self._is_repeated = None, False
         return response
 
     def failed(self, code: grpc.StatusCode, details: str) -> None:
@@ -63,8 +64,12 @@ class Call(Generic[Response]):
         if self._failure is None:
             self._failing_since = time.monotonic()
         self._failure = self._to.error(code, details)
-        if not (self._to.lookout.can_move and code in _PASSING and self._may_repeat()):
+        # All of a lost coordinator's calls reach its standby at once, and may fill the queue.
+        is_crowded_out = self._is_repeated and code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        may_pass = code in _PASSING or is_crowded_out
+        if not (self._to.lookout.can_move and may_pass and self._may_repeat()):
             raise self._failure from None
+        self._is_repeated = True
 
     def _may_repeat(self) -> bool:
         return True

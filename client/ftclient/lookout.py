@@ -14,6 +14,7 @@ FRESH_S = 0.1  # for so long, calls share one survey
 _WATCH_S = 0.5
 _ANSWER_S = 1.0
 _CHECK = "/grpc.health.v1.Health/Check"
+_READY, _HAS_WORKERS = "", "workers"
 
 
 class Lookout:
@@ -32,7 +33,7 @@ class Lookout:
         self._watching = False
 
     def choose(self) -> Address:
-        """One that is ready, or else the earliest that answers, where the workers will gather."""
+        """One that is ready, else one with workers, else the earliest, where they will gather."""
         with self._surveying:
             if self.can_move and time.monotonic() >= self._stale_at:
                 self._survey()
@@ -57,20 +58,24 @@ class Lookout:
             self.can_move = False
 
     def _survey(self) -> None:
-        request, answering = HealthCheckRequest(), []
-        # The others are left alone while the current one is ready.
-        others = [address for address in self._checks if address != self.current]
-        for group in ([self.current], others):
-            checks = {each: self._checks[each].future(request, _ANSWER_S) for each in group}
-            for address, check in checks.items():
-                if check.exception():
-                    continue
-                if check.result().status == HealthCheckResponse.SERVING:
-                    self.current, self._serving, self.anyone_answers = address, True, True
-                    return
-                answering.append(address)
-        self.current = min(answering, key=list(self._checks).index, default=self.current)
-        self._serving, self.anyone_answers = False, bool(answering)
+        verdicts = self._ask([self.current], _READY)
+        if not any(verdicts.values()):  # the others are left alone while the current one is ready
+            verdicts |= self._ask([each for each in self._checks if each != self.current], _READY)
+        answering = [each for each in self._checks if each in verdicts]
+        self._serving, self.anyone_answers = any(verdicts.values()), bool(answering)
+        if not self._serving:
+            verdicts = self._ask(answering, _HAS_WORKERS)
+        self.current = max(answering, key=lambda at: verdicts.get(at, False), default=self.current)
+
+    def _ask(self, addresses: list[Address], service: str) -> dict[Address, bool]:
+        """Of those that answer, whether each passes this health check."""
+        request = HealthCheckRequest(service=service)
+        checks = {each: self._checks[each].future(request, _ANSWER_S) for each in addresses}
+        return {
+            address: check.result().status == HealthCheckResponse.SERVING
+            for address, check in checks.items()
+            if not check.exception()
+        }
 
     def _watch(self) -> None:
         while True:

@@ -96,7 +96,9 @@ class Daemon:
     async def _report_readiness(self) -> None:
         while await self._readiness.wait():
             self._readiness.clear()
-            await self._api.set_ready(self._service.ready)
+            if cluster := self._service.cluster:
+                ready = self._service.ready and not cluster.is_being_left
+                await self._api.set_health(ready=ready, has_workers=bool(cluster.members.by_name))
 
     def _on_signal(self) -> None:
         if self._service.closing:

@@ -24,23 +24,29 @@ def nowhere():
 
 
 class Scripted(inference_pb2_grpc.InferenceServicer):
-    """Each call gets the next of these messages, if it is not None, and then breaks off."""
+    """Each call gets the next of these messages, and then breaks off. A status refuses it."""
 
     def __init__(self, *messages):
         self.messages, self.requests = iter(messages), []
 
     def GenerateStream(self, request, context):
         self.requests.append(request)
-        if message := next(self.messages, None):
+        message = next(self.messages, None)
+        if isinstance(message, grpc.StatusCode):
+            context.abort(message, "refused")
+        if message:
             yield message
         context.abort(grpc.StatusCode.UNAVAILABLE, "it broke off")
 
 
 @contextmanager
-def serving(servicer):
+def serving(servicer, verdicts=()):
     server = grpc.server(ThreadPoolExecutor(2))
     inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
-    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    checks = health.HealthServicer()
+    for service, status in dict(verdicts).items():
+        checks.set(service, status)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
@@ -87,6 +93,23 @@ def test_a_stream_that_breaks_off_after_its_last_token_is_whole():
     with serving(script) as address, ftclient.Client(f"{address},{nowhere()}") as client:
         assert [response.outputs for response in client.stream("a")] == [last.outputs]
     assert len(script.requests) == 1
+
+
+def test_a_full_queue_is_waited_out_only_by_a_call_that_was_broken_off():
+    full = grpc.StatusCode.RESOURCE_EXHAUSTED
+    script = Scripted(full, token(1, seed=5), full, token(2, seed=5), grpc.StatusCode.INTERNAL)
+    with serving(script) as address:
+        assert until_it_fails(f"{address},{nowhere()}") == ([], full.name, "refused")
+        assert until_it_fails(f"{address},{nowhere()}") == ([1, 2], "INTERNAL", "refused")
+
+
+def test_while_none_is_ready_a_call_goes_to_the_one_with_the_workers():
+    idle, busy = Scripted(grpc.StatusCode.NOT_FOUND), Scripted(grpc.StatusCode.INTERNAL)
+    with (
+        serving(idle, {"": "NOT_SERVING", "workers": "NOT_SERVING"}) as first,
+        serving(busy, {"": "NOT_SERVING", "workers": "SERVING"}) as second,
+    ):
+        assert until_it_fails(f"{first},{second}")[1] == "INTERNAL"
 
 
 def test_trying_again_ends_at_the_timeout_or_else_with_the_last_reason(monkeypatch):

@@ -144,6 +144,7 @@ def output(*ids, **fields):
         ({}, {"outputs": [{}, {}]}, "resume.outputs has 2 entries; the limit is 1"),
         ({"max_new_tokens": 2}, output(5, 6), "has 2 tokens and no finish_reason"),
         ({}, output(*[5] * CONTEXT), f"may have only {CONTEXT - 1} in all"),
+        ({}, output(*[5] * (CONTEXT + 1), finish_reason=3), f"the limit is {CONTEXT}"),
         ({}, output(5, END_IDS[1], 6), "ends with its token number 2"),
         ({"beam_width": 2}, output(5), "a beam arrives only whole"),
         ({"seed": 1}, {"seed": 2}, "resume.seed is 2, but sampling.seed is 1"),

@@ -100,6 +100,7 @@ def placed(status):
 def test_streams_outlive_a_killed_coordinator_and_so_do_weights_and_kv(pair, client, requests):
     active, standby = pair.roles()
     assert (healthy(standby), healthy(standby, "liveness")) == (False, True)
+    assert (healthy(active, "workers"), healthy(standby, "workers")) == (True, False)
     assert (call(active, "GET", "/health")[0], call(standby, "GET", "/health")[0]) == (200, 503)
     before, prompt = client.status(), list(range(100))
     cached = client.generate(prompt, seed=1, **DRAWN)
@@ -234,6 +235,7 @@ def test_of_two_pipelines_the_later_ends_its_requests_and_gives_up_its_workers(
         pair.wait_open()
         first.start_worker("stays")  # which knows only the first
         wait_for(lambda: "has a pipeline too" in first.workers["moves"].log)
+        wait_for(lambda: not healthy(standby))
         assert standby.status().running == 1
         faults.clear()
         assert list(stream)[-1].usage.new_tokens == 1000

@@ -14,7 +14,7 @@ from ftcluster import matching
 from ftcluster.sampling import Sampling
 from ftcluster.steps import NOT_FINITE, Row, SampledToken, SequenceStart
 from ftcoord.api.constraints import Refusal
-from ftworker.grammars import MASK_S, DeadEnd, Grammars, Matcher
+from ftworker.grammars import CATCH_UP_S, MASK_S, DeadEnd, Grammars, Matcher
 from ftworker.history import History
 from tests.constraints.support import (
     END,
@@ -174,3 +174,11 @@ def test_a_grammar_may_not_keep_the_step_waiting(mask_s, fails):
         for masks in range(100):
             matcher.mask(masks * [A], (), True)
     assert masks > 3
+
+
+def test_nor_may_the_tokens_that_an_output_starts_with():
+    grammars = Grammars(VOCABULARY, itertools.count(step=CATCH_UP_S / 100).__next__)
+    grammar = compiled("a+", "regex")
+    assert A in allowed(Matcher(grammars, grammar, ()).mask(90 * [A], (), True))
+    with pytest.raises(DeadEnd, match="to follow the tokens so far"):
+        Matcher(grammars, grammar, ()).mask(110 * [A], (), True)

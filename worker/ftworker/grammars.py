@@ -14,6 +14,8 @@ _REMEMBERED = 64
 # A usual mask takes tens of microseconds. Those of an ambiguous grammar can grow to seconds within
 # llguidance's own limits, and the whole step waits. So each mask earns time, and some can be saved.
 MASK_S, _MOST_SAVED_S = 0.02, 0.25
+# For the tokens that a sequence starts with. A resumed one's never had to pass a timed mask.
+CATCH_UP_S = 2.0
 
 
 class DeadEnd(Exception):
@@ -98,7 +100,14 @@ class Matcher:
 
     def _allowed(self, output: Sequence[int]) -> bytearray:
         matcher, complete = self._matcher, self._vocabulary.complete
-        for token in output[self._consumed :]:
+        new = output[self._consumed :]
+        deadline = self._grammars.clock() + CATCH_UP_S if len(new) > 1 else None
+        for token in new:
+            if deadline is not None and self._grammars.clock() > deadline:
+                raise DeadEnd(
+                    f"the constraint takes more than {CATCH_UP_S:g} s to follow the tokens so far: "
+                    "make it simpler, or less ambiguous"
+                )
             if token in self._end_ids and matcher.is_accepting():
                 return bytearray(complete >> 3) + bytes([1 << (complete & 7)])
             matcher.consume_token(token)

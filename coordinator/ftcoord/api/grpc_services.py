@@ -16,7 +16,7 @@ from ftcoord.api.constraints import Constraint
 from ftcoord.api.intake import Intake
 from ftcoord.api.json_text import parse_json
 from ftcoord.api.params import RequestParams, check_count
-from ftcoord.api.resume import fingerprint, resume
+from ftcoord.api.resume import check_fingerprint, fingerprint, resume
 from ftcoord.api.statuses import InvalidField
 from ftcoord.api.tasks import off_loop
 from ftcoord.engine.request import Finish
@@ -89,15 +89,16 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     async def _open(self, request: pb.GenerateRequest) -> tuple[Answer, dict[str, Any]]:
         """The answer so far, and the fields that only its first message has."""
         size = request.ByteSize()
+        if request.HasField("resume"):
+            self._service.accepting()  # before any work, since clients try often during a takeover
         prepared = await self._intake.prepare(await off_loop(size, _params, request))
         checkpoint, context = self._service.checkpoint, self._service.max_context
-        opening = {
-            "seed": prepared.sampling.seed,
-            "fingerprint": await off_loop(size, fingerprint, checkpoint, prepared),
-        }
+        actual = await off_loop(size, fingerprint, checkpoint, prepared)
+        opening = {"seed": prepared.sampling.seed, "fingerprint": actual}
         if not request.HasField("resume"):
             return Answer(prepared), opening
-        return await off_loop(size, resume, prepared, request.resume, checkpoint, context), opening
+        check_fingerprint(request.resume, actual)
+        return await resume(prepared, request.resume, checkpoint, context), opening
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
@@ -232,7 +233,7 @@ def _response(
         usage=pb.Usage(
             prompt_tokens=len(answer.request.prompt),
             new_tokens=answer.new_tokens,
-            cached_tokens=min(answer.cached_tokens, len(answer.request.prompt)),
+            cached_tokens=answer.cached_tokens,
         ),
         **opening,
     )

@@ -111,7 +111,7 @@ class ApiServer:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         add_reflection(self._grpc, [*self._names, health.SERVICE_NAME])
         await self._health.set("liveness", _Health.SERVING)
-        await self.set_ready(False)
+        await self.set_health(ready=False, has_workers=False)
 
         self.grpc_address = network.bind(self._grpc, config.listen, config.tls)
         edge.port = self.grpc_address.port
@@ -130,10 +130,11 @@ class ApiServer:
         self._http = HttpServer(app, service, capacity.http_connections)
         self.http_address = self._http.start(address)
 
-    async def set_ready(self, ready: bool) -> None:
+    async def set_health(self, *, ready: bool, has_workers: bool) -> None:
         self._ready = ready
-        for name in ("", *self._names):
-            await self._health.set(name, _Health.SERVING if ready else _Health.NOT_SERVING)
+        verdicts = dict.fromkeys(("", *self._names), ready) | {"workers": has_workers}
+        for name, passes in verdicts.items():
+            await self._health.set(name, _Health.SERVING if passes else _Health.NOT_SERVING)
 
     async def stop(self, grace_s: float) -> None:
         """Take no more calls, and give those in progress `grace_s` to finish."""

@@ -76,7 +76,7 @@ class Cluster:
     ) -> None:
         self._config, self.checkpoint, self._ready_changed = config, checkpoint, ready_changed
         self._events: deque[Event] = deque(maxlen=50)
-        self._was_ready = False
+        self._health = False, False, False
         self._calls: WeakKeyDictionary[asyncio.Task[object], Call] = WeakKeyDictionary()
 
         draft = checkpoint.draft.spec if checkpoint.draft else None
@@ -97,6 +97,14 @@ class Cluster:
             self.engine, policy, self.members, timeouts, _clock(), self._note, mirroring
         )
         self._catalogs = Catalogs(self.engine, self.control.plans, self.members)
+
+    @property
+    def is_being_left(self) -> bool:
+        """Whether its last workers only finish what it has accepted, and know another."""
+        roster, members = self.control.roster, self.members.by_name
+        if not roster.leaving or roster.healthy:
+            return False
+        return any(members[worker.name].hello.knows_standby for worker in roster.leaving)
 
     def submit(self, request: Request, listener: Listener) -> RequestState:
         """The requests that one task submits are one call."""
@@ -206,8 +214,9 @@ class Cluster:
 
     def _flush(self) -> None:
         self.control.flush()
-        if self.control.ready != self._was_ready:
-            self._was_ready = self.control.ready
+        health = self.control.ready, bool(self.members.by_name), self.is_being_left
+        if health != self._health:
+            self._health = health
             self._ready_changed()
 
     def _note(self, text: str) -> None:

@@ -55,7 +55,8 @@ class RequestState:
         self.stalled_s = 0.0
         if not self.started:
             self.started = True
-            update.cached_tokens = self.cached_tokens or 0
+            # A resumed output may have found its own tokens too.
+            update.cached_tokens = min(self.cached_tokens or 0, len(self.request.prompt))
             update.prompt_logprobs = self.prompt_logprobs
         self.listener(update)
 
