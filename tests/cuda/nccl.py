@@ -4,6 +4,7 @@ The emulated card has no queue, so a collective waits where its kernel would run
 in a graph's replay. Only the call counts as using the communicator.
 """
 
+import os
 import threading
 import weakref
 from contextlib import contextmanager
@@ -11,6 +12,13 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+
+# What torch's watchdog does after NCCL reports a lost peer, unless the variable is 0.
+_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "ends the process",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "holds the group for a minute",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "ends the ranks that use the same store later",
+}
 
 
 class Nccl:
@@ -32,6 +40,9 @@ class Nccl:
     def __call__(self, store, rank, size, options):
         if options.config.blocking:
             self.broken.append("a blocking communicator cannot be aborted safely")
+        for variable, harm in _WATCHDOG.items():
+            if os.environ.get(variable) != "0":
+                self.broken.append(f"after a lost peer, torch {harm}")
         self.communicators[rank] = Communicator(self, rank)
         return self.communicators[rank]
 

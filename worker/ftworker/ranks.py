@@ -32,6 +32,10 @@ _ABORT_TIMEOUT_S = 30.0
 
 # By default torch ends the process when NCCL loses a peer. Here the next plan closes the group.
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+# Even so, torch would then hold the group for a minute while ranks dump a trace, and leave a flag
+# in the rendezvous store that ends the ranks of later plans.
+os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
+os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
 os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(_LAST_RESORT.seconds))
 # Open every link at the start, and register no buffers in a capture. After `connect`, only
 # kernels then wait for a peer, and an abort ends those.
