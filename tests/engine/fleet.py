@@ -14,6 +14,7 @@ from ftcluster.steps import StepResult
 from ftcoord.engine.deadlines import Pulse
 from ftcoord.engine.layout import Worker
 from ftcoord.engine.pipeline import largest_step
+from ftworker.kv.catalog import Catalog
 from ftworker.kv.store import KvStore
 from ftworker.stage import Counters, Stage
 from ftworker.validation import Bounds, check_step
@@ -39,6 +40,7 @@ class Process:
     worker: Worker
     store: KvStore
     counters: Counters = field(default_factory=Counters)
+    catalogs: dict[int, Catalog] = field(default_factory=dict)  # by epoch
     alive: bool = True
     hung: bool = False
     leaving: bool = False
@@ -142,6 +144,7 @@ class Fleet:
 
     def assign(self, plan, assignment):
         def assign(process, *sizes):
+            process.catalogs[plan.epoch] = Catalog(plan.epoch, plan.replica)
             kept = process.store.take_up(plan.replica, assignment.role)
             self._compute(process, self._load, plan, assignment, kept, *sizes)
 
@@ -293,6 +296,7 @@ class Fleet:
 
         if step.epoch != process.epoch or not self._works(process, "step"):
             return
+        process.catalogs[step.epoch].begin(step)
         process.steps += 1
         self.now += STEP_S
         try:
@@ -301,6 +305,7 @@ class Fleet:
             if process.alive:
                 self.kill(process, restart=True)
             return
+        process.catalogs[step.epoch].finish(step)
         if isinstance(output, StepResult):
             if self.on_wire:
                 output = codec.decode_result(codec.encode_result(output))

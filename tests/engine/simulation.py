@@ -120,21 +120,32 @@ class Simulation:
         spec = self.placer.spec
         shortcuts = [settings.prefix_cache, settings.speculation]
         shortcuts = [wanted and not spec.is_recurrent for wanted in shortcuts]
-        self.engine = Engine(Policy(max_running, 100, *shortcuts), self.placer.context)
         self.fleet = Fleet(rng, spec, max_running, damage=settings.damage, **fleet)
         self.fleet.host_bytes = settings.host_bytes
         workers = stages * (2 if replicas == "auto" else replicas) + settings.spares
         policy = ReplicaPolicy(
             self.placer, "auto" if settings.auto_stages else stages, replicas, launched=workers
         )
-        self.events, mirroring = [], Mirroring(settings.kv_mirror)
-        self.control = self.fleet.control = Control(
-            self.engine, policy, self.fleet, Timeouts(1, math.inf), 1, self.events.append, mirroring
-        )
+        self._policies = Policy(max_running, 100, *shortcuts), policy, Mirroring(settings.kv_mirror)
+        self.events = []
+        self.start_coordinator(first_epoch=1)
         self.clients, self.ticked_at, self.ran_out_of_workers = [], 0.0, False
         self.stems = [[rng.randrange(POISON) for _ in range(60)] for _ in range(2)]
         for _ in range(workers):
             self.add_worker()
+
+    def start_coordinator(self, first_epoch):
+        policy, replicas, mirroring = self._policies
+        self.engine = Engine(policy, self.placer.context)
+        self.control = self.fleet.control = Control(
+            self.engine,
+            replicas,
+            self.fleet,
+            Timeouts(1, math.inf),
+            first_epoch,
+            self.events.append,
+            mirroring,
+        )
 
     def run(self):
         self.settle()

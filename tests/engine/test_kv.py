@@ -158,6 +158,47 @@ def test_a_worker_whose_successor_dies_still_has_the_blocks(phase):
     assert scene.serving(0) is old
 
 
+def test_a_move_tries_again_after_a_batch_fails():
+    scene = Scene(0, stages=1, spares=1, kv_mirror=False)
+    scene.fleet.damage = 1
+    scene.change("drain")
+    scene.settle(until=lambda: scene.control.copier._failures)
+    scene.fleet.damage = 0
+    assert scene.finish() < STREAMS * BLOCK_TOKENS
+
+
+def test_a_move_takes_no_room_from_a_mirror():
+    layer_bytes = 2 * BLOCK_TOKENS * 4
+    scene = Scene(0, stages=3, kv_mirror=True, host_bytes=5 * 8 * 3 * layer_bytes)
+    cache = scene.control.plans.caches[0]
+    scene.settle()
+    before = cache.mirrored()
+    scene.change("drain")
+    scene.control.flush()
+    assert 0 < before == cache.mirrored() < cache.pool.published
+    scene.finish()
+
+
+def test_after_a_failure_streams_wait_for_their_own_blocks_and_hardly_for_the_prefix_cache():
+    s = Script("abc", stages=3, kv_mirror=True)
+    s.submit(prompt=[3] * 2000)
+    s.compute()
+    s.submit(prompt=[4] * 40, new_tokens=1000)
+    s.compute(most=5)
+    s.wait(0.5)
+    s.answer()
+    s.lose("c")
+    asked, s.fetch = [], lambda worker, source, fetch: asked.append(fetch)
+    s.answer(kinds=["prepare"])
+    (plan,) = s.control.plans
+    s.wait(0.5)
+    assert plan.phase is Phase.GATHERING and {len(fetch.blocks) for fetch in asked} == {2}
+    for fetch in list(asked):
+        s.control.fetched(fetch.id, failed=False)
+    s.control.flush()
+    assert plan.phase is Phase.ASSIGNING
+
+
 def test_a_lost_replicas_streams_wait_for_a_spare_that_has_their_blocks():
     scene = Scene(0, stages=1, replicas=2, spares=1)
     scene.await_mirror()

@@ -80,6 +80,13 @@ class LoadedStage:
             failure = wire.LinkFailed(epoch=self.epoch, peer=peer, cause=cause)
             self.coordinator.send(wire.WorkerMessage(link_failed=failure))
 
+    def close(self) -> None:
+        """Skip the steps that are queued, and end any wait for the other ranks."""
+        if not self.closed:
+            self.closed = True
+            if self.group:
+                self.group.close()
+
     def free(self) -> None:
         for link in filter(None, [self.next, *self.followers]):
             link.close()
@@ -143,9 +150,7 @@ class Executor:
         """End the epoch: its queued steps are skipped, and the weights stay."""
         loaded, self.loaded = self.loaded, None
         if loaded:
-            loaded.closed = True
-            if loaded.group:
-                loaded.group.close()
+            loaded.close()
             self._tasks.put(loaded.free)
 
     def release(self) -> None:

@@ -136,6 +136,8 @@ class Session:
                 forget = order.forget
                 self._keeper.store.forget(forget.replica, forget.rank, forget.layers)
             case "seal":
+                if (loaded := self._executor.loaded) and loaded.epoch == order.seal.epoch:
+                    loaded.close()  # first, or a copy behind a stuck collective could hold a lock
                 self._keeper.store.seal(order.seal.epoch, kv.integers(order.seal.by_block))
             case "restore":
                 self._executor.restore(order.restore.epoch, kv.integers(order.restore.by_block))

@@ -44,10 +44,11 @@ class Catalogs:
                     member.outbox.put_nowait(wire.Order(catalog=names))
 
     def inherit(self, member: Member) -> None:
-        """Take the blocks that a worker brings, unless its replica has a new plan already."""
+        """Take the blocks that a worker brings, unless a plan has taken over its replica's."""
         worker, names = member.worker, member.hello.catalog
-        is_taken = any(plan.replica == names.replica for plan in self._plans)
-        if worker.holds and names.blocks and not is_taken:
+        is_taken = any(plan.replica == names.replica and plan.assigned for plan in self._plans)
+        is_whole = 0 < len(names.blocks) == len(names.generations) == len(names.keys)
+        if worker.holds and is_whole and not is_taken:
             rows = zip(names.blocks, names.generations, names.keys, strict=True)
             blocks = [Published(*row) for row in rows]
             member.keeps_blocks = self._plans.caches.inherit(

@@ -16,6 +16,7 @@ from ftcoord.engine.plan import Plan
 
 # In case it is the blocks that keep the workers from taking up a plan.
 _MOST_ATTEMPTS = 3
+_MOST_INHERITED = 1 << 22  # blocks, which would hold 67 million tokens
 
 
 class Part(NamedTuple):
@@ -123,12 +124,14 @@ class Caches:
     ) -> bool:
         """Take note of a stage of another coordinator's plan. Return whether that is of use.
 
-        The first to come names the blocks. As ever, a plan keeps those that all its stages have.
+        The latest plan's first stage to come names the blocks. The others may lack some of them.
         """
-        cache = self[replica]
-        if role.ranks != self.ranks:
+        if role.ranks != self.ranks or not self._could_hold(worker, role, blocks):
             return False
-        if not (cache.owners or cache.holders()):
+        cache = self[replica]
+        is_outdated = 0 < cache.inherited_from < epoch
+        if is_outdated or not (cache.owners or cache.holders()):
+            cache.owners.clear()
             cache.pool, cache.inherited_from = BlockPool.inherited(blocks), epoch
             cache.epoch = cache.attempts = 0
         if cache.inherited_from != epoch:
@@ -166,3 +169,11 @@ class Caches:
             for part in self.parts_of(role):
                 cache.owners[part] = worker
                 cache.copies[part].pop(worker, None)
+
+    def _could_hold(self, worker: Worker, role: Role, blocks: Sequence[Published]) -> bool:
+        """Whether a catalog names each block and generation once, within the worker's memory."""
+        size = sum(self.block_bytes[part.layer] for part in self.parts_of(role))
+        most = min(worker.capacity.memory_bytes // max(size, 1), _MOST_INHERITED)
+        ids = {each.block for each in blocks if each.block < most}
+        generations = {each.generation for each in blocks if 0 < each.generation < 1 << 61}
+        return len(ids) == len(generations) == len(blocks)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ftcluster.kv import Fetch, Integers
+from ftcluster.spec import BLOCK_TOKENS
 from ftcoord.engine.caches import Cache, Part
 from ftcoord.engine.engine import Engine
 from ftcoord.engine.holding import Holding, Mask, best
@@ -29,6 +30,10 @@ _BATCH_BYTES = 64 << 20
 # How often a mirror that has caught up looks for new blocks. However few it finds, a round costs
 # about 0.3 ms of CPU for each layer.
 _ROUND_S = 0.5
+# The waits after a link's first failures. After one more it is given up, for failure_timeout_s.
+_RETRIES_S = (0.1, 0.2, 0.4)
+# While no step runs, the prefix cache is worth waiting for only so long.
+_PREFIX_CACHE_S = 0.3
 _NOTHING = Holding()
 
 
@@ -57,6 +62,7 @@ class _Blocks(NamedTuple):
 
     generations: Integers
     worth: Integers
+    needed: Mask  # by requests that have begun
 
     def wanted(self, feed: Feed) -> Mask:
         return best(self.generations > 0, self.worth, feed.capacity)
@@ -87,6 +93,7 @@ class Copier:
         self._ids = itertools.count(1)
         self._batches: dict[int, _Batch] = {}  # that are on their way
         self._resting: dict[tuple[Worker, Worker], float] = {}  # after a failure: for how long
+        self._failures = Counter[tuple[Worker, Worker]]()  # in a row
         self._round_s, self._due = 0.0, False
 
     def poll(self) -> None:
@@ -97,7 +104,7 @@ class Copier:
                 self._reroute()
             self._due = False
             self._park()
-            blocks = {n: _Blocks(c.pool.generations(), c.pool.worth()) for n, c in self._caches}
+            blocks = {n: self._blocks_of(cache) for n, cache in self._caches}
             feeds = self._feeds()
             waiting = (plan for plan in plans if plan.copying)
             if done := next((p for p in waiting if self._may_go_on(p, feeds, blocks)), None):
@@ -120,6 +127,7 @@ class Copier:
         for plan in self._plans:
             if plan.copying and plan.epoch in self._plans.by_epoch:
                 plan.quiet_s += elapsed_s
+                self._due = True
                 if plan.quiet_s > self._timeout_s + self._replay_s(plan):
                     self._go_on(plan, Phase.ASSIGNING)
 
@@ -127,9 +135,13 @@ class Copier:
         if (batch := self._batches.pop(number, None)) is None:
             return
         feed = batch.feed
+        link = feed.source, feed.holder
         if failed:
-            self._resting[feed.source, feed.holder] = self._timeout_s
+            waits_s = _RETRIES_S[self._failures[link] :]
+            self._resting[link] = waits_s[0] if waits_s else self._timeout_s
+            self._failures[link] += 1
         else:
+            del self._failures[link]
             for layer in batch.layers:
                 holdings = self._caches[feed.replica].copies[Part(layer, feed.rank)]
                 if holdings.get(feed.holder) is feed.held:
@@ -140,12 +152,14 @@ class Copier:
     def _reroute(self) -> None:
         """Follow a change of the plans."""
         roster, plans = self._roster, self._plans
-        self._routes = choose_routes(plans, roster.healthy, self._mirroring)
+        self._routes = choose_routes(plans, roster, self._mirroring)
         self._batches = {
             number: batch
             for number, batch in self._batches.items()
             if batch.feed.holder in roster.workers and batch.feed.source in roster.workers
         }
+        for link in [link for link in self._failures if not roster.workers.keys() >= {*link}]:
+            del self._failures[link]
         planned = {plan.replica for plan in plans}
         for replica, cache in self._caches:
             is_awaited = replica in planned or not self._engine.schedulers
@@ -178,20 +192,37 @@ class Copier:
         for (replica, part, holder), room in self._routes.items():
             cache = self._caches[replica]
             source, offered = cache.source(part, holder)
-            if source and (source, holder) not in self._resting:
+            if source and not self._is_given_up((source, holder)):
                 held = cache.copies[part].get(holder, _NOTHING)
                 feed = Feed(replica, part.rank, source, holder, offered, held, *room)
                 feeds[feed].append(part.layer)
         return feeds
 
+    def _is_given_up(self, link: tuple[Worker, Worker]) -> bool:
+        return link in self._resting and self._failures[link] > len(_RETRIES_S)
+
+    def _blocks_of(self, cache: Cache) -> _Blocks:
+        """The blocks of the jobs that ran last are worth the most, so their number finds them."""
+        generations, worth, count = cache.pool.generations(), cache.pool.worth(), cache.pool.used
+        if not cache.serving and cache.pool.published:
+            jobs = (job for state in self._engine.requests for job in state.jobs)
+            count = sum(job.known.reached // BLOCK_TOKENS for job in jobs if not job.sequences)
+        return _Blocks(generations, worth, best(generations > 0, worth, count))
+
     def _fetch(self, feed: Feed, layers: list[int], pool: _Blocks) -> None:
+        if (feed.source, feed.holder) in self._resting:
+            return
         if any(batch.feed.held is feed.held for batch in self._batches.values()):
             return  # the rows of the next batch depend on how this one ends
         most = math.ceil(_BATCH_BYTES / sum(self._caches.block_bytes[layer] for layer in layers))
-        blocks = np.flatnonzero(best(pool.lacking(feed), pool.worth, most))
+        cache, lacking = self._caches[feed.replica], pool.lacking(feed)
+        is_urgent = not cache.serving or cache.epoch in self._engine.paused
+        if is_urgent and np.any(lacking & pool.needed):
+            lacking &= pool.needed
+        blocks = np.flatnonzero(best(lacking, pool.worth, most))
         if not len(blocks):
             return
-        cache, number = self._caches[feed.replica], next(self._ids)
+        number = next(self._ids)
         result = feed.held.adding(blocks, pool.generations, pool.wanted(feed), feed.capacity)
         # A holding of its own lets the answer tell whether the copy was dropped meanwhile.
         feed = feed._replace(held=replace(feed.held))
@@ -209,7 +240,7 @@ class Copier:
             generations=pool.generations[blocks],
             rows=result.rows[blocks],
             capacity=cache.pool.total,
-            urgent=not cache.serving or cache.epoch in self._engine.paused,
+            urgent=is_urgent,
         )
         self._orders.fetch(feed.holder, feed.source, fetch)
 
@@ -226,8 +257,12 @@ class Copier:
         for heir, feed in itertools.product(heirs, feeds):
             if feed.replica == heir.replica and feed.is_move:
                 pool = pools[feed.replica]
-                lacking = pool.generations[pool.lacking(feed)]
-                if np.any(lacking if is_paused else lacking <= heir.newest):
+                lacking = pool.lacking(feed)
+                if not is_paused:
+                    lacking &= pool.generations <= heir.newest
+                elif plan.quiet_s > _PREFIX_CACHE_S:
+                    lacking &= pool.needed
+                if lacking.any():
                     return False
         return True
 

@@ -3,14 +3,15 @@
 A mirror copies a stage to a worker that could replace it. A move is a mirror to the future owner.
 """
 
-from collections import Counter
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ftcoord.engine.caches import Part
 from ftcoord.engine.layout import Worker, capacities_of
 from ftcoord.engine.plan import Plan
 from ftcoord.engine.plans import Plans
+from ftcoord.engine.roster import Roster
 
 
 class Mirroring(NamedTuple):
@@ -31,20 +32,15 @@ class Room(NamedTuple):
     is_move: bool
 
 
-def choose_routes(
-    plans: Plans, healthy: Sequence[Worker], mirroring: Mirroring
-) -> dict[Route, Room]:
-    mirrors = _mirrors(plans, _holders(plans, healthy, mirroring))
+def choose_routes(plans: Plans, roster: Roster, mirroring: Mirroring) -> dict[Route, Room]:
+    holders = _holders(plans, [*roster.healthy, *roster.leaving], mirroring)
+    mirrors = _mirrors(plans, holders, roster.leaving)
     moves = _moves(plans)
     # A worker that has loaded its stage takes blocks straight into its KV cache.
     direct = {r for r, plan in moves.items() if plan.copying and r.holder in plan.assigned}
-    shares = _shares({*mirrors, *moves} - direct, plans, mirroring.share)
-    return {
-        route: Room(
-            moves[route].blocks if route in direct else shares[route.holder], route in moves
-        )
-        for route in [*moves, *mirrors]
-    }
+    rooms = _rooms({*mirrors, *_last_copies(plans)} - direct, {*moves} - direct, plans, mirroring)
+    rooms |= {route: moves[route].blocks for route in direct}
+    return {route: Room(rooms[route], route in moves) for route in [*moves, *mirrors]}
 
 
 def _moves(plans: Plans) -> dict[Route, Plan]:
@@ -59,9 +55,11 @@ def _moves(plans: Plans) -> dict[Route, Plan]:
     return moves
 
 
-def _mirrors(plans: Plans, holders: dict[Worker, bool]) -> list[Route]:
+def _mirrors(plans: Plans, holders: dict[Worker, bool], leaving: Iterable[Worker]) -> list[Route]:
     mirrors = []
-    incoming = {worker for worker, is_spare in holders.items() if is_spare and worker in plans}
+    # A worker that is about to get a stage or to leave keeps its mirrors, but begins none.
+    changing = {worker for worker, is_spare in holders.items() if is_spare and worker in plans}
+    changing.update(leaving)
     for plan in plans:
         if not (plan.serving and holders):
             continue
@@ -69,21 +67,20 @@ def _mirrors(plans: Plans, holders: dict[Worker, bool]) -> list[Route]:
         for owner, _, role in plan.layout.assignments():
             parts = plans.caches.parts_of(role)
             current = {worker for worker in holders if all(worker in copies[p] for p in parts)}
-            # A spare that is about to get a stage begins no mirror, which would slow its move.
-            barred = {owner} | (incoming - current)
+            barred = {owner} | (changing - current)
             allowed = {w: is_spare for w, is_spare in holders.items() if w not in barred}
             if holder := _mirror_of(owner, plan, allowed, current):
                 mirrors += [Route(plan.replica, part, holder) for part in parts]
     return mirrors
 
 
-def _holders(plans: Plans, healthy: Sequence[Worker], mirroring: Mirroring) -> dict[Worker, bool]:
+def _holders(plans: Plans, workers: Sequence[Worker], mirroring: Mirroring) -> dict[Worker, bool]:
     """Who may hold a mirror, and whether each is a spare. They come as a layout would take them."""
     if not mirroring.mode:
         return {}
     busy = {worker for plan in plans if plan.committed for worker in plan.layout.workers}
-    capacities = capacities_of(healthy)
-    by_memory = sorted(healthy, key=lambda worker: -capacities[worker].memory_bytes)
+    capacities = capacities_of(workers)
+    by_memory = sorted(workers, key=lambda worker: -capacities[worker].memory_bytes)
     return {w: w not in busy for w in by_memory if mirroring.mode is True or w not in busy}
 
 
@@ -100,16 +97,39 @@ def _mirror_of(
     return min(holders, key=unfitness, default=None)
 
 
-def _shares(routes: set[Route], plans: Plans, share: float) -> dict[Worker, int]:
-    """The holders on a host divide its share, and each keeps equally many blocks of every part."""
-    for replica, cache in plans.caches:
-        if not cache.serving:  # its copies may be the last ones, so they stay
-            routes = routes | {Route(replica, part, holder) for part, holder in cache.holders()}
-    one_of_each = Counter[Worker]()
-    for route in routes:
-        one_of_each[route.holder] += plans.caches.block_bytes[route.part.layer]
-    on_host = Counter(holder.host for holder in one_of_each)
-    return {
-        holder: int(share * holder.host_bytes / on_host[holder.host] / size)
-        for holder, size in one_of_each.items()
-    }
+def _last_copies(plans: Plans) -> list[Route]:
+    """Those in host memory of a cache that no plan serves from. They may be all that is left."""
+    return [
+        Route(replica, part, holder)
+        for replica, cache in plans.caches
+        if not cache.serving
+        for part, holder in cache.holders()
+        if not (holder.holds and part.layer in holder.holds.layers)
+    ]
+
+
+def _rooms(
+    mirrors: set[Route], moves: set[Route], plans: Plans, mirroring: Mirroring
+) -> dict[Route, int]:
+    """Divide each host's share into equally many blocks for every route to it.
+
+    A mirror cannot shrink, so one that has more keeps it, and the moves get what is left.
+    """
+
+    def one_of_each(routes: set[Route]) -> int:
+        return sum(plans.caches.block_bytes[route.part.layer] for route in routes)
+
+    by_host = defaultdict(set)
+    for route in mirrors | moves:
+        by_host[route.holder.host].add(route)
+    rooms = {}
+    for routes in by_host.values():
+        left = budget = int(mirroring.share * min(route.holder.host_bytes for route in routes))
+        staying, passing = routes & mirrors, routes - mirrors
+        even, most = budget // one_of_each(routes), budget // max(one_of_each(staying), 1)
+        for route in staying:
+            holding = plans.caches[route.replica].copies[route.part].get(route.holder)
+            rooms[route] = min(most, max(even, holding.size if holding else 0))
+            left -= rooms[route] * one_of_each({route})
+        rooms |= dict.fromkeys(passing, left // max(one_of_each(passing), 1))
+    return rooms

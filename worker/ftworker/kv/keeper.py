@@ -82,8 +82,8 @@ class Keeper:
                     self.bytes_received += piece.blocks.nbytes
         except OSError as error:
             cause = describe(error)
-        except (RuntimeError, MemoryError) as error:  # no room for them
-            cause = str(error).partition("\n")[0] or "out of memory"
+        except Exception as error:  # as a rule, no room. The coordinator must hear of any end.
+            cause = str(error).partition("\n")[0] or type(error).__name__
         if cause and cause != self._complaints.get(source):
             harm = "any that a new plan lacks will be computed again"
             log.warning("could not copy KV blocks from %s (%s); %s", source, cause, harm)

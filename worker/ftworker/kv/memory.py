@@ -1,5 +1,6 @@
 """Where a layer's blocks lie, and how each back end orders the values within one."""
 
+import math
 from contextlib import nullcontext
 
 import torch
@@ -27,6 +28,7 @@ class Memory:
         # Of a priority that no graph is captured on.
         on_gpu = ops.device.type == "cuda"
         self._stream = torch.cuda.Stream(ops.device, priority=-1) if on_gpu else None
+        self._written: torch.cuda.Event | None = None  # after the last write that was no step's
 
     def enter_thread(self) -> None:
         if self._stream:
@@ -44,17 +46,27 @@ class Memory:
 
     def as_cache(self, data: Tensor, shape: Shape) -> Tensor:
         """The view that the kernels take."""
+        self._note_write(data)  # it may have just been moved
         return data.view(self.dtype).view(len(data), *shape[:2], -1)
 
     def gather(self, data: Tensor, rows: Tensor) -> Tensor:
-        """A copy on the host. A GPU makes it beside the steps, and only this thread waits."""
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.default_stream(self._ops.device))
+        """A copy on the host. A GPU makes it beside the steps, and never waits for them.
+
+        The steps that filled these blocks have ended. A later one may be stuck on a lost rank.
+        """
+        if self._stream and self._written:
+            self._stream.wait_event(self._written)
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             return data.index_select(0, rows.to(data.device)).cpu()
 
     def scatter(self, data: Tensor, rows: Tensor, blocks: Tensor) -> None:
         data.index_copy_(0, rows.to(data.device), blocks.to(data.device))
+        self._note_write(data)
+
+    def is_block(self, blocks: Tensor, shape: Shape, interleave: int) -> bool:
+        """Whether each row could be a block of this shape, in that order."""
+        is_whole = blocks[0].nbytes == BLOCK_TOKENS * math.prod(shape) * self.dtype.itemsize
+        return is_whole and (not interleave or math.gcd(BLOCK_TOKENS, shape[2]) % interleave == 0)
 
     def reorder(self, blocks: Tensor, shape: Shape, interleave: int) -> Tensor:
         """Another back end's blocks, in the order of this one."""
@@ -62,6 +74,10 @@ class Memory:
             return blocks
         ours, theirs = _order(shape, self.interleave), _order(shape, interleave)
         return blocks.view(self.dtype)[:, theirs.argsort()[ours]].view(torch.int64)
+
+    def _note_write(self, data: Tensor) -> None:
+        if data.is_cuda:
+            self._written = torch.cuda.current_stream(data.device).record_event()
 
 
 def _order(shape: Shape, interleave: int) -> Tensor:

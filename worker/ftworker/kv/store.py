@@ -132,7 +132,9 @@ class Arrival(NamedTuple):
     layers: Mapping[int, LayerBlocks]
 
     def write(self, piece: Piece) -> None:
-        fetch, layer = self.fetch, self.layers[piece.layer]
+        fetch, layer = self.fetch, self.layers.get(piece.layer)
+        if layer is None or not self.memory.is_block(piece.blocks, layer.shape, piece.interleave):
+            raise ConnectionError("it sent blocks that were not asked for")
         blocks = self.memory.reorder(piece.blocks, layer.shape, piece.interleave)
         places = piece.places
         layer.write(fetch.rows[places], fetch.generations[places], blocks, fetch.capacity)
