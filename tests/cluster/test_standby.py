@@ -249,7 +249,8 @@ def test_streams_and_weights_carry_over_to_a_copy_of_the_model_and_not_to_anothe
 ):
     copy = shutil.copytree(tiny_llama, tmp_path / "copy")
     other = tiny_checkpoint("llama", tmp_path / "other", seed=1)
-    settings = {"stages": 1, "standby": {"model": copy}, "env": {"FT_STREAM_WEIGHTS": "1"}}
+    settings = {"stages": 1, "draft_model": tiny_llama, "env": {"FT_STREAM_WEIGHTS": "1"}}
+    settings["standby"] = {"model": copy, "draft_model": copy}
     with Pair(tmp_path, tiny_llama, **settings) as pair:
         first, standby = pair.clusters
         pair.faults = [Faults(first, "only", pair.flag)]

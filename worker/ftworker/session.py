@@ -172,9 +172,9 @@ class Session:
                     failure = wire.LinkFailed(epoch=order.epoch, peer=peer.name, cause=cause)
                     self.send(wire.WorkerMessage(link_failed=failure))
                     return
-            if draft := model.draft_for(role):
-                self._weights.fetch(draft.manifest, shards_for(draft.spec, draft.whole), report)
             if self._executor.holds != (model.id, role):  # a standby's files may be cached nowhere
+                if draft := model.draft_for(role):
+                    self._weights.fetch(draft.manifest, shards_for(draft.spec, draft.whole), report)
                 self._weights.fetch(model.manifest, shards_for(model.spec, role), report)
             port = self._rendezvous_port() if order.followers else 0
             prepared = wire.Prepared(epoch=order.epoch, rendezvous_port=port)

@@ -49,13 +49,15 @@ class Members:
         self._hints = itertools.count(1)
         self.by_name: dict[str, Member] = {}
         self._model, self._fingerprint = _describe(checkpoint), checkpoint.fingerprint
+        self._model_ids = {self._model.id}  # with those of copies that workers have brought
 
     def add(self, hello: wire.Hello) -> Member:
         capacity = Capacity(hello.memory_bytes, hello.bytes_per_s, hello.flops_per_s)
         holds, model_id = None, self._model.id
         # Another coordinator may have had a copy of the files. At this one, they have changed.
-        has_copy = hello.moved and hello.holds_model.startswith(self._fingerprint)
-        if has_copy or hello.holds_model == model_id:
+        if hello.moved and hello.holds_model.startswith(self._fingerprint):
+            self._model_ids.add(hello.holds_model)
+        if hello.holds_model in self._model_ids:
             holds, model_id = codec.decode_role(hello.holds), hello.holds_model
         worker = Worker(
             hello.name, capacity, hello.host, hello.hardware, hello.shared_memory, holds
@@ -180,13 +182,16 @@ class Members:
 
 
 def _describe(checkpoint: Checkpoint) -> wire.Model:
-    return wire.Model(
+    model = wire.Model(
         id=checkpoint.fingerprint + checkpoint.manifest.id,
         spec_json=checkpoint.spec.model_dump_json(),
         manifest_json=checkpoint.manifest.model_dump_json(),
         vocabulary=checkpoint.vocabulary,
-        draft=_describe(checkpoint.draft) if checkpoint.draft else None,
     )
+    if draft := checkpoint.draft:
+        model.draft.CopyFrom(_describe(draft))
+        model.draft.id = draft.fingerprint  # any copy will do, since a draft changes no output
+    return model
 
 
 def _answer_drains(member: Member, refusal: str | None) -> None:
