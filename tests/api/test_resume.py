@@ -26,7 +26,7 @@ CITY = WEATHER["parameters"] | {"required": ["city"], "additionalProperties": Fa
 CASES = {
     "penalties": lambda _: (
         "the end",
-        DRAWN | PENALTIES | {"max_new_tokens": 10, "logit_bias": {7: 9, 8: 9}, "top_logprobs": 2},
+        DRAWN | PENALTIES | {"max_new_tokens": 10, "logit_bias": {7: 40, 8: 40}, "top_logprobs": 2},
         lambda outputs: len(outputs[0].token_ids) > len(set(outputs[0].token_ids)),
     ),
     "min_new_tokens": lambda _: (

@@ -46,9 +46,9 @@ def serve(cluster, model, **settings):
 
 def test_two_workers_are_sent_a_gguf_files_own_bytes_and_answer_a_chat(cluster, models):
     size = models["gguf"]["model"].stat().st_size
-    status = cluster.counters()
-    assert 0.97 * size < sum(worker.weight_bytes_received for worker in status.workers) < size
-    assert 0.97 * size < sum(worker.weight_bytes for worker in status.workers) < 1.05 * size
+    stages = [worker for worker in cluster.counters().workers if worker.HasField("stage")]
+    assert 0.97 * size < sum(worker.weight_bytes_received for worker in stages) < size
+    assert 0.97 * size < sum(worker.weight_bytes for worker in stages) < 1.05 * size
     chat = {"messages": [{"role": "user", "content": "hi"}]}
     answer = cluster.inference.Generate(GenerateRequest(chat=chat, max_new_tokens=5))
     assert answer.outputs[0].text
