@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import shlex
 import socket
 import subprocess
@@ -166,6 +167,10 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
 
 
 def free_ports(count: int) -> Sequence[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    """Below the ephemeral range, so that no outgoing call takes one before it is bound."""
+    ports: set[int] = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(15000, 32000)
+        with suppress(OSError), socket.create_server((HOST, port)):
+            ports.add(port)
+    return list(ports)
