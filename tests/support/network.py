@@ -25,8 +25,16 @@ def in_own_network(test):
         command = ["unshare", "--net", "--mount", sys.executable, "-m", "pytest", "-q", name]
         assert subprocess.run(command, env=os.environ | {"IN_OWN_NETWORK": "1"}).returncode == 0
 
-    able = os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")
-    return pytest.mark.skipif(not able, reason="needs root, iproute2 and nftables")(wrapper)
+    reason = "needs a root that may make namespaces, iproute2 and nftables"
+    return pytest.mark.skipif(not _can_make_networks(), reason=reason)(wrapper)
+
+
+@functools.cache
+def _can_make_networks():
+    if not all(map(shutil.which, ("unshare", "ip", "nft"))):
+        return False
+    probe = subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True)
+    return probe.returncode == 0
 
 
 def run(script):

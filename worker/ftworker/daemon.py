@@ -148,6 +148,7 @@ class Daemon:
                 is_taken = error.code() == grpc.StatusCode.ALREADY_EXISTS
                 if is_taken and (name := next(self._names, None)):
                     self._name = port.name = name
+                    self._moving = hello.moved
                 elif not self._moving:
                     home.failed(error)
                     if is_taken:
