@@ -58,7 +58,10 @@ class GrpcEdge(grpc.aio.ServerInterceptor):
     async def _serve(
         self, handler: Any, details: grpc.HandlerCallDetails, context: Context
     ) -> None:
-        peer = Address.parse(unquote(context.peer()).partition(":")[2])
+        address = unquote(context.peer()).partition(":")[2]
+        if not address:  # its connection closed before the call was taken up
+            raise asyncio.CancelledError
+        peer = Address.parse(address)
         call = None
         try:
             if refusal := self._gate.refusal_of_call(details):
