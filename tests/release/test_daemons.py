@@ -18,12 +18,15 @@ pytestmark = pytest.mark.slow
 
 SECRETS = {"FT_CLUSTER_TOKEN": "for-workers", "FT_API_KEY": "for-clients"}
 FTCTL = [sys.executable, "-c", "from ftclient.cli import main; main()"]
+# An editable install's finder would come before PYTHONPATH. Python's own finders are classes.
+PATH_FIRST = "import sys; sys.meta_path.sort(key=lambda finder: not isinstance(finder, type))"
 
 
 @pytest.fixture(scope="module")
 def released(release, tmp_path_factory):
     """Runs a command on the release's packages, and returns its output."""
     packages = [str(release / name) for name in ("proto", "client", "coordinator", "worker")]
+    (release / "proto/sitecustomize.py").write_text(PATH_FIRST)
     http, listen, cluster_listen = (f"127.0.0.1:{free_port()}" for _ in range(3))
     env = {key: value for key, value in os.environ.items() if not key.startswith("FT_")} | SECRETS
     env |= {"PYTHONPATH": os.pathsep.join(packages), "FT_STREAM_WEIGHTS": "1"}
