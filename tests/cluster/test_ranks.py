@@ -1,16 +1,19 @@
 """Tensor parallelism: two stages of two ranks, on Gloo."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Thread
 
 import pytest
 import torch
 
 from ftcluster.network import Address
 from ftcluster.shards import Role
-from ftworker.ranks import GlooGroup, host_rendezvous
+from ftworker.ranks import GlooGroup, RanksLost, host_rendezvous
 from tests.support.checkpoints import reference_greedy, tiny_checkpoint
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_for
 from tests.support.faulty_worker import Faults
 from tests.support.streams import LiveStreams, together, transcript, varied_requests
 
@@ -68,6 +71,34 @@ def test_the_sum_of_three_ranks_has_the_same_bits_in_any_batch():
         group.close()
         assert torch.equal(batched, shares[0] + shares[1] + shares[2])
         assert torch.equal(alone, batched[-1:])
+
+
+def test_closing_never_waits_for_a_rank_that_is_frozen_in_a_sum():
+    store = host_rendezvous("127.0.0.1")
+    groups = [GlooGroup(Role(range(1), rank, 2), torch.device("cpu")) for rank in range(2)]
+    address = Address("127.0.0.1", store.port)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda group: group.connect(address, "127.0.0.1", epoch=1), groups))
+
+    def wait_in_a_sum():
+        with suppress(RanksLost):
+            groups[0].reduce(torch.zeros(4))
+
+    def close_last():
+        held = groups[0]._backend  # as any thread may, for a moment
+        groups[0].close()
+        summing.join()
+        time.sleep(0.2)  # for every other holder to let go, if it ever does
+        del held
+
+    summing, closing = (Thread(target=each, daemon=True) for each in (wait_in_a_sum, close_last))
+    summing.start()
+    wait_for(lambda: groups[0].waiting)
+    closing.start()
+    closing.join(20)
+    is_stuck = closing.is_alive()
+    groups[1].close()
+    assert not is_stuck
 
 
 def test_stops_and_cancels_under_load_hang_no_rank_and_the_ranks_agree(cluster):

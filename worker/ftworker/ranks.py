@@ -12,7 +12,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -120,6 +120,11 @@ class Group(ABC):
 
 
 class GlooGroup(Group):
+    def __init__(self, role: Role, device: torch.device) -> None:
+        super().__init__(role, device)
+        self._starting = threading.Lock()
+        self._latest: Any = None  # collective
+
     def broadcast(self, x: Tensor) -> Tensor:
         self._complete(lambda gloo: gloo.broadcast(x, 0))
         return x
@@ -141,16 +146,24 @@ class GlooGroup(Group):
         self._backend = gloo(store, self._rank, self.size, options)
 
     def _abort(self) -> None:
-        if backend := self._backend:
-            self._backend = None
-            # Tearing down waits for a collective that a frozen peer may never finish.
-            threading.Thread(target=backend.abort, daemon=True).start()
+        def outlast(backend: Any, work: Any) -> None:
+            backend.abort()
+            with suppress(RuntimeError):
+                if work:
+                    work.wait()
+
+        with self._starting:
+            backend, self._backend = self._backend, None
+        if backend:
+            # Whoever lets go of the backend last waits for its collective, which a frozen peer may
+            # never finish. So a thread of its own holds it until then.
+            threading.Thread(target=outlast, args=[backend, self._latest], daemon=True).start()
 
     def _complete(self, start: Callable[[Any], Any]) -> None:
-        if (backend := self._backend) is None:
-            raise RanksLost("the plan was replaced")
-        with _peers_at_fault():
-            work = start(backend)
+        with self._starting, _peers_at_fault():
+            if self._backend is None:
+                raise RanksLost("the plan was replaced")
+            work = self._latest = start(self._backend)
         work.get_future().add_done_callback(lambda done: self._outcomes.put(done.wait))
         self._await()
 
