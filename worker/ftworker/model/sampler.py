@@ -77,7 +77,7 @@ class Sampler:
     def _editor(self, targets: list[Target], width: int) -> Callable[[Tensor], Tensor]:
         """A function that applies each row's penalties, biases and bans to its scores."""
         edits = [history.edits(position) for history, position in targets]
-        flat = [(e.ids + np.int64(row * width), *e[1:]) for row, e in enumerate(edits) if e]
+        flat = [(e.ids.astype(np.int64) + row * width, *e[1:]) for row, e in enumerate(edits) if e]
         if not flat:
             return lambda scores: scores
         columns = map(np.concatenate, zip(*flat, strict=True))
