@@ -4,6 +4,9 @@
 // for integers is T[code] + scheme.zero, an unsigned byte. Packed, its bytes are cut into planes
 // of 8, 4, 2 and 1 bits, whichever add up to the width. One vector of a plane of w bits holds those
 // bits of 8 / w consecutive plain vectors, so unpacking needs only shifts and masks.
+//
+// Six bits would take twice the instructions that way. So three of every four plain vectors lie
+// whole in the low bits of three packed ones, and the fourth is made from all three: see Fourth.
 #pragma once
 
 #include "quantised/layout.h"
@@ -31,6 +34,12 @@ template <int kBits, class F>
   });
 }
 
+inline constexpr uint32_t kSixBits = 0x3f3f3f3f;
+
+// Two bits come from the top of each vector. The lower bits are not masked off on the way, and the
+// top ones are packed so as to cancel them.
+inline BitVec Fourth(BitVec a, BitVec b, BitVec c) { return (a >> 2 ^ b >> 4 ^ c >> 6) & kSixBits; }
+
 template <int kCodeBits, class PlainType, bool kHasTable = false>
 struct Integers {
   using Plain = PlainType;
@@ -45,6 +54,10 @@ struct Integers {
 
   // Plain vector i of a unit.
   BitVec Unpack(const char* unit, int i) const {
+    if constexpr (kBits == 6) {
+      const auto packed = [&](int j) { return LoadBits(unit, i / 4 * 3 + j); };
+      return i % 4 < 3 ? packed(i % 4) & kSixBits : Fourth(packed(0), packed(1), packed(2));
+    }
     BitVec codes = {};
     ForEachPlane<kBits>([&](int width, int first, int lowest) {
       const BitVec packed = LoadBits(unit, first + i * width / 8);
@@ -84,6 +97,16 @@ void PackUnit(const uint8_t* codes, char* unit) {
     }
   });
   std::memcpy(unit, packed, sizeof packed);
+}
+
+template <>
+inline void PackUnit<6>(const uint8_t* codes, char* unit) {
+  for (int i = 0; i < kByteVecs / 4; ++i) {
+    const auto plain = [&](int j) { return LoadBits(codes, 4 * i + j); };
+    const BitVec tops = plain(3) ^ Fourth(plain(0), plain(1), plain(2));
+    for (int j = 0; j < 3; ++j)
+      StoreBits(unit, 3 * i + j, plain(j) | (tops << (2 * j + 2) & ~kSixBits));
+  }
 }
 
 template <class Codes>

@@ -65,9 +65,8 @@ struct Division {
 
 // Adds one span to a tile's totals.
 template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
-[[gnu::noinline, gnu::flatten]] void Multiply(Reader weights, const Header<Plain>& header,
-                                              const Token<Plain>* x, const Division& division,
-                                              float (*totals)[kTileColumns]) {
+void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const Division& division,
+              float (*totals)[kTileColumns]) {
   using R = Runs<Plain>;
   using Input = Product<Plain>::Input;
   constexpr int kDepth = Product<Plain>::kDepth;
@@ -78,7 +77,8 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
   };
   Tile<Plain, kRows> tile;
   const auto sum_run = [&](int64_t run) {
-    if constexpr (kRows > kShortTile) {  // each run fetches a share of the next tile's inputs
+    if constexpr (std::same_as<Reader, UnpackedReader<Plain>>) {  // each run fetches a share of the
+                                                                  // next tile's inputs
       constexpr int kLines = CeilDiv(kRows * sizeof(*x) * kShape.run, 64 * kSpan);
       const auto* next = reinterpret_cast<const char*>(x + kRows) + run * kLines * 64;
       Unroll<kLines>([&](int line) { PrefetchNear(next + 64 * line); });
@@ -101,7 +101,7 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
   };
   const auto add_block = [&](int64_t block, auto sum_at) {
     Unroll<kTileVecs>([&](int v) {
-      const Vec scale = header.scales[block][v];
+      const Vec scale = header.Scale(block, v);
       Unroll<kRows>([&](int r) {
         float* total = &totals[r][v * kLanes];
         Store(total, Fma(sum_at(r, v), scale * x[r].scales[block], Load(total)));
@@ -123,7 +123,7 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
       do {
         sum_run(run);
         Unroll<kTileVecs>([&](int v) {
-          const auto factor = header.factors[run][v];
+          const auto factor = header.Factor(run, v);
           Unroll<kRows>(
               [&](int r) { weighted[r][v] = R::Add(weighted[r][v], tile.sums[r][v], factor); });
         });
@@ -137,10 +137,35 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
     Tile<float, kRows> rest;
     rest.Each([&](Vec& sum, int r, int c) { sum = Load(&totals[r][c]); });
     for (int64_t group = 0; group < division.subtracted; ++group) {
-      const auto* minimums = reinterpret_cast<const float*>(header.minimums[group]);
+      alignas(64) float minimums[kTileColumns];
+      Unroll<kTileVecs>([&](int v) { Store(minimums + v * kLanes, header.Minimum(group, v)); });
       rest.Step(x->sums + group, sizeof(*x) / sizeof(float), [&](int c) { return minimums + c; });
     }
     rest.Each([&](Vec sum, int r, int c) { Store(&totals[r][c], sum); });
+  }
+}
+
+// Inlined among the code for the other tiles, the loop would lose its registers.
+template <Shape kShape, int kRows, class... Arguments>
+[[gnu::noinline, gnu::flatten]] void MultiplyApart(Arguments&&... arguments) {
+  Multiply<kShape, kRows>(arguments...);
+}
+
+// A lone tile times a panel that StoredHeader suits.
+template <Shape kShape, int kRows, class Codes, class Plain = Codes::Plain>
+[[gnu::noinline, gnu::flatten]] void MultiplySpans(const Codes& codes, const Layout& layout,
+                                                   const char* span, const Token<Plain>* x,
+                                                   int64_t stride, float (*totals)[kTileColumns]) {
+  constexpr int kRuns = kSpan / kShape.run;
+  const bool subtracts = layout.subtracts();
+  for (int left = layout.depth / kShape.run; left > 0; left -= kRuns) {
+    const int runs = std::min(left, kRuns);
+    const Division division{runs, kRuns, subtracts ? runs : 0};
+    const PackedReader<Codes> weights{codes, span + layout.codes};
+    weights.FetchAhead(span, layout.codes);
+    Multiply<kShape, kRows>(weights, StoredHeader<Plain>(layout, span), x, division, totals);
+    span += layout.span_bytes;
+    x += stride;
   }
 }
 
@@ -160,6 +185,14 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
   std::fill_n(totals[0], rows * kTileColumns, 0);
 
   const char* span = layout.Panel(outputs.matrix, outputs.panel);
+  if constexpr (!kShape.is_block && Codes::kBits <= 6) {
+    if (rows <= kTileRows && StoredHeader<Plain>::Suits(layout.scheme, kShape)) {
+      return WithConstant<kTileRows>(rows, [&](auto height) {
+        MultiplySpans<kShape, height>(codes, layout, span, inputs.At(gemm, 0, first), gemm.tokens,
+                                      totals);
+      });
+    }
+  }
   for (int64_t k = 0; k < layout.depth; k += kSpan, span += layout.span_bytes) {
     const int length = layout.Length(k);
     const Division division = length == kSpan ? whole : divide(length);
@@ -169,7 +202,7 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
       const PackedReader<Codes> weights{codes, span + layout.codes};
       weights.FetchAhead(span, layout.codes);
       WithConstant<kTileRows>(rows, [&](auto height) {
-        Multiply<kShape, height>(weights, header, x, division, totals);
+        MultiplyApart<kShape, height>(weights, header, x, division, totals);
       });
       continue;
     }
@@ -179,8 +212,8 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
       for (int line = 0; line < share; ++line, next += 64) PrefetchNear(next);
       if (k + length == layout.depth) outputs.Expect(first + r, height);
       if constexpr (2 * height >= kTileRows) {  // of two or more tiles, none is lower
-        Multiply<kShape, height>(UnpackedReader<Plain>{unpacked}, header, x + r, division,
-                                 totals + r);
+        MultiplyApart<kShape, height>(UnpackedReader<Plain>{unpacked}, header, x + r, division,
+                                      totals + r);
       }
     });
   }
