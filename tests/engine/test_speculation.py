@@ -4,6 +4,8 @@ import math
 import random
 from array import array
 from collections import Counter
+from functools import partial
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from ftcluster.sampling import Sampling
 from ftcluster.steps import NOT_FINITE, Row, SampledToken, SequenceStart, Step
 from ftworker.history import History
 from ftworker.speculation import DraftModel, Speculator
+from ftworker.speculation.estimates import Timings
 from ftworker.speculation.lookup import look_up
 from ftworker.stage import Counters, Stage
 
@@ -20,24 +23,32 @@ from ftworker.stage import Counters, Stage
 class Machine:
     """Both models and their clock. A step of one token takes 1, and the model says `text`."""
 
-    def __init__(self, text, *, right, row=0.03, draft_pass=0.05, read=0.01):
-        self.text, self.right, self.random = text, right, random.Random(1)
+    def __init__(self, text, *, right, row=0.03, draft_pass=0.05, read=0.01, seed=1):
+        self.text, self.right, self.random = text, right, random.Random(seed)
         self.row, self.draft_pass, self.read = row, draft_pass, read
         self.now, self.passes, self.tokens_read = 0.0, 0, 0
+        self.sizes = Counter()
+
+    def step_time(self, rows):
+        return 1 + self.row * (rows - 1)
+
+    def pass_time(self):
+        return self.draft_pass
 
     def copy_blocks(self, copies): ...
     def copy_states(self, copies): ...
 
     def sample(self, rows, activations, histories):
         [row] = rows
-        self.now += 1 + self.row * (row.samples - 1)
+        self.sizes[row.samples] += 1
+        self.now += self.step_time(row.samples)
         return [SampledToken(token, 0.0) for token in self.text[row.start + 1 : row.end + 1]]
 
     def predict(self, rows, histories):
         [row], [history] = rows, histories
         self.passes += row.samples
         self.tokens_read += len(row.tokens)
-        self.now += self.draft_pass * row.samples + self.read * len(row.tokens)
+        self.now += self.pass_time() * row.samples + self.read * len(row.tokens)
         is_right = self.random.random() < self.right
         guess = self.text[len(history.tokens)] if is_right else -1
         return [SampledToken(guess, math.log(0.5))] * row.samples
@@ -72,9 +83,40 @@ def best_fixed_length(right, row, draft_pass):
 @pytest.mark.parametrize("right", [0, 0.2, 0.5, 0.75, 0.95])
 @pytest.mark.parametrize(("row", "draft_pass"), [(0.01, 0.03), (0.15, 0.1), (0.9, 0.3)])
 def test_the_length_follows_the_acceptance_and_the_costs(right, row, draft_pass):
-    speedup = Machine(NO_REPEATS, right=right, row=row, draft_pass=draft_pass).speedup()
+    """The best length's speedup is an expectation, and luck moves one answer's by up to 10%."""
+    machine = partial(Machine, NO_REPEATS, right=right, row=row, draft_pass=draft_pass)
+    speedup = fmean(machine(seed=seed).speedup() for seed in range(1, 5))
     best = best_fixed_length(right, row, draft_pass)
     assert speedup > max(0.95, 0.9 * best)
+
+
+def test_a_slow_first_pass_does_not_rule_the_draft_out():
+    machine = Machine(NO_REPEATS, right=0.75)
+    machine.pass_time = lambda: 2 if machine.passes == 1 else machine.draft_pass
+    assert machine.speedup(new_tokens=200) > 0.85 * best_fixed_length(0.75, 0.03, 0.05)
+
+
+def test_rows_are_added_up_to_where_they_turn_costly():
+    machine = Machine(NO_REPEATS, right=0.9)
+    machine.step_time = lambda rows: 1 + 0.5 * max(0, rows - 5)
+    machine.speedup(new_tokens=500)
+    assert machine.sizes[5] > 0.75 * machine.sizes.total()
+
+
+def test_a_host_that_slows_down_is_not_taken_for_costly_rows():
+    machine = Machine(NO_REPEATS, right=0.75)
+    machine.step_time = lambda rows: (1 + 0.03 * rows) * min(1 + machine.sizes.total() / 50, 2)
+    machine.speedup(new_tokens=600)
+    assert machine.sizes[1] + machine.sizes[2] + machine.sizes[3] < 0.1 * machine.sizes.total()
+
+
+def test_noise_does_not_move_one_timing_against_another():
+    timings, rng = Timings(), random.Random(0)
+    for size in (1, 1, 2, 2):
+        timings.add_step(size, 1.0)
+    for _ in range(190):
+        timings.add_step(2, 1 + rng.expovariate(5))
+    assert timings.of(1) == pytest.approx(timings.of(2), rel=0.2)
 
 
 def test_prompt_lookup_wins_where_it_is_better():

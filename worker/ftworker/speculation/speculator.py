@@ -149,7 +149,7 @@ class Speculator:
         held = _chances(s for s in streams if s.modelled or s not in active)
         hoped = [usual * _chance(stream.modelled) for stream in active]
         gain = prices.best(held + hoped)[0] - prices.best(held)[0]
-        return gain - prices.second * self._timings.of("pass")
+        return gain - prices.second * self._timings.confirmed("pass")
 
     def _catch_up(self, draft: DraftModel, history: History, piece: int, saved_s: float) -> bool:
         """Read a piece of what it lacks, if `saved_s` a step repays that. Return if it is ready."""
