@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ftcluster.formats import ROUNDED
 from ftcluster.formats.quantised import LONGEST_BLOCK
 from ftops.cpu import CpuOps
 from ftops.cuda import CudaOps
@@ -42,7 +43,7 @@ def source(given: Inputs, format: str | None, rows: int, inputs: int) -> Source:
         return random_quantised(format, rows, inputs + -inputs % LONGEST_BLOCK)
     weight = given.host(rows, inputs).to(given.dtype) / 30
     if format == "int4":
-        return given.ops.round_to_int4(weight)
+        return given.ops.round_to(ROUNDED["int4"], weight)
     return Dense(weight, torch.int8 if format == "int8" else given.dtype)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from benchmarks.gpu_check.device import Limits, best_seconds, measure_limits, open_ops
 from benchmarks.gpu_check.fleet import Fleet
 from benchmarks.gpu_check.table import Line, checked
+from ftcluster.formats import ROUNDED
 from ftops.cuda_timing import GpuStopwatch
 from ftops.matrix import Dense, Rows, Source
 from ftops.ops import DeltaRule, Mixture, Norm, Ops, Rotation, Routing, Scoring
@@ -58,7 +59,7 @@ class Workloads:
             return random_quantised(format, *shape), FORMATS[format].held_bytes(shape, shape)
         weight, size = self.noise(*shape).cpu() / inputs**0.5, outputs * inputs * _BITS[format] / 8
         if format == "int4":
-            return self.ops.round_to_int4(weight), size
+            return self.ops.round_to(ROUNDED["int4"], weight), size
         return Dense(weight, getattr(torch, format)), size
 
     def linear(self, format: str) -> Iterator[Work]:

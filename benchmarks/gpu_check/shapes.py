@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ftcluster.formats import ROUNDED
 from ftcluster.linux import usable_cores
 from ftops.cpu import CpuOps
 from ftops.matrix import dequantise
@@ -91,7 +92,8 @@ class RandomModel:
 
         @cache
         def rounded(matrix: Tensor) -> Tensor:
-            return dequantise(CpuOps(len(usable_cores())).round_to_int4(matrix)).to(self._dtype)
+            codes = CpuOps(len(usable_cores())).round_to(ROUNDED["int4"], matrix)
+            return dequantise(codes).to(self._dtype)
 
         model = self._empty(self._device).eval()
         for name, weight in model.named_parameters():

@@ -11,6 +11,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from ftcluster.formats import ROUNDED
 from ftcluster.formats.gguf import BLOCK_TYPES
 from ftcluster.spec import Activation
 from ftops import scenarios
@@ -200,7 +201,7 @@ _add(scenarios.delta_rule, steps=[(3,), (1,)], key_heads=1, heads=1, key_size=20
 _add(scenarios.delta_rule, steps=[(4,), (0,)], width=1)
 _add(scenarios.experts, tokens=2, count=1024, active=9, hidden=8, size=8, groups=(8, 3))
 
-for name in (*FORMATS, "int4"):
+for name in (*FORMATS, *ROUNDED):
     # A row of GGUF is whole blocks. The others may end anywhere.
     block = BLOCK_TYPES[name].scheme.block if name in BLOCK_TYPES else 1
     short, long = (size + -size % block for size in (77, 1301))

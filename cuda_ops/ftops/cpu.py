@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ftcluster.errors import UserError
-from ftcluster.formats import INT4, Quantised
+from ftcluster.formats import Quantised, Scheme
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
 from ftops.matrix import Dense, Matrix, Piece, Rows, host_planes
@@ -116,16 +116,18 @@ class CpuOps(Ops):
             first, data=data, bias=self.constant(torch.stack(biases)) if biases else None
         )
 
-    def round_to_int4(self, weight: Tensor) -> Quantised:
+    def round_to(self, scheme: Scheme, weight: Tensor) -> Quantised:
         rows, inputs = weight.shape
-        blocks, groups = math.ceil(inputs / INT4.block), math.ceil(inputs / INT4.group)
+        blocks, groups = math.ceil(inputs / scheme.block), math.ceil(inputs / scheme.group)
         codes = torch.empty(rows, inputs, dtype=torch.uint8)
         scales, minimums = torch.empty(2, rows, blocks, dtype=torch.bfloat16)
         factors = torch.empty(rows, groups, dtype=torch.int8)
         offsets = torch.empty(rows, groups, dtype=torch.uint8)
-        self._kernels["round_to_int4"](_readable(weight), codes, scales, minimums, factors, offsets)
+        self._kernels["round_to_codes"](
+            _readable(weight), scheme.bits, codes, scales, minimums, factors, offsets
+        )
         planes = codes, scales.float(), minimums.float(), factors, offsets
-        return Quantised(INT4, inputs, *(plane.numpy() for plane in planes))
+        return Quantised(scheme, inputs, *(plane.numpy() for plane in planes))
 
     def cache_interleave(self, dtype: torch.dtype) -> int:
         return 2 if (self.name, dtype) == ("avx512", torch.bfloat16) else 1  # see cache.h

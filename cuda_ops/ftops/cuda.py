@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ftcluster.errors import UserError
-from ftcluster.formats import Quantised
+from ftcluster.formats import Quantised, Scheme
 from ftcluster.linux import usable_threads
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops import library
@@ -127,8 +127,8 @@ class CudaOps(Ops):
                 "it, give the worker a lower --memory, add a worker, or use a quantised model"
             ) from None
 
-    def round_to_int4(self, weight: Tensor) -> Quantised:
-        return self._host.round_to_int4(weight)
+    def round_to(self, scheme: Scheme, weight: Tensor) -> Quantised:
+        return self._host.round_to(scheme, weight)
 
     @cached_property
     def _host(self) -> CpuOps:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ftcluster.errors import UserError
-from ftcluster.formats import Quantised
+from ftcluster.formats import Quantised, Scheme
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops.matrix import Matrix, Piece, Rows, joined
 from ftops.tuning import Tuner
@@ -207,8 +207,8 @@ class Ops(ABC):
         """It may empty the list, so that each piece is freed as soon as it is copied."""
 
     @abstractmethod
-    def round_to_int4(self, weight: Tensor) -> Quantised:
-        """A host matrix of any float dtype, in the scheme INT4."""
+    def round_to(self, scheme: Scheme, weight: Tensor) -> Quantised:
+        """A host matrix of any float dtype, in a scheme of ftcluster.formats.ROUNDED."""
 
     def new_cache(
         self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, kinds: int = 2

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ftcluster.formats import Quantised
+from ftcluster.formats import Quantised, Scheme
 from ftcluster.spec import BLOCK_TOKENS, Activation
 from ftops.cpu import CpuOps
 from ftops.matrix import Matrix, Piece, Rows, dequantise
@@ -104,9 +104,9 @@ class ReferenceOps(Ops):
         data = torch.stack([piece.data for piece in pieces])
         return replace(pieces[0], data=data, bias=torch.stack(biases) if biases else None)
 
-    def round_to_int4(self, weight: Tensor) -> Quantised:
+    def round_to(self, scheme: Scheme, weight: Tensor) -> Quantised:
         """There is no one right result, so this takes that of the plainest kernel."""
-        return CpuOps(1, isa="portable").round_to_int4(weight)
+        return CpuOps(1, isa="portable").round_to(scheme, weight)
 
     def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype)

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ftcluster.formats import ROUNDED
 from ftcluster.spec import BLOCK_TOKENS, Activation, blocks_for
 from ftops.matrix import Dense, Matrix, Rows, Source
 from ftops.ops import (
@@ -154,15 +155,13 @@ def linear(
 def source(
     given: Inputs, format: str, rows: int, inputs: int, extreme: bool = False, seed: int = 0
 ) -> Source:
-    """`format` is a key of FORMATS, int4, int8, or a float dtype."""
+    """`format` is a key of FORMATS or ROUNDED, int8, or a float dtype."""
     if format in FORMATS:
         return random_quantised(format, rows, inputs, extreme, seed)
     weight = given.host(rows, inputs) / inputs**0.5
-    return (
-        ReferenceOps().round_to_int4(weight)
-        if format == "int4"
-        else Dense(weight, getattr(torch, format))
-    )
+    if format in ROUNDED:
+        return ReferenceOps().round_to(ROUNDED[format], weight)
+    return Dense(weight, getattr(torch, format))
 
 
 def embed_quantised(given: Inputs, format: str, tokens: int, rows: int, inputs: int) -> Tensor:

@@ -7,6 +7,7 @@ import gguf
 import pytest
 import torch
 
+from ftcluster.formats import ROUNDED
 from ftcluster.shards import Role
 from ftcoord.checkpoints import describe_checkpoint
 from ftcoord.config import Config
@@ -147,7 +148,7 @@ def test_int4_errs_less_than_q4_0(ops, spread):
     weight[3], weight[4, :300] = 0, 0
     kind = gguf.GGMLQuantizationType.Q4_0
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-    ours = dequantise(ops.round_to_int4(weight))
+    ours = dequantise(ops.round_to(ROUNDED["int4"], weight))
     assert (ours - weight).norm() < 0.9 * (theirs - weight).norm()
     assert not ours[3].any()
 

@@ -104,7 +104,7 @@ def test_a_real_draft_is_mostly_right_about_a_chat(tmp_path):
 
 def test_a_draft_is_quantised_unless_it_already_is(twins):
     model, draft = twins
-    assert open_model(model, draft_model=str(draft)).draft.spec.quantization == "int8"
+    assert open_model(model, draft_model=str(draft)).draft.spec.quantization == "int5"
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_llama):
@@ -123,7 +123,7 @@ def test_a_recurrent_model_neither_drafts_nor_takes_a_draft(tiny_llama, tmp_path
 def test_placement_counts_the_draft_on_the_last_stage():
     def layers_of_the_last(**draft):
         config = Config(model=SMOL.format("360M"), stages=2, max_context=256, **draft)
-        plan = describe_plan(config, [650 << 20] * 2, 10**10)
+        plan = describe_plan(config, [600 << 20] * 2, 10**10)
         first, last = plan.splitlines()[3].split()[2].split("-")
         return int(last) - int(first) + 1
 

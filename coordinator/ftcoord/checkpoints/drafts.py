@@ -37,7 +37,7 @@ def as_draft(spec: ModelSpec) -> ModelSpec:
             f"least {_FEWEST_POSITIONS} tokens; choose another"
         )
     if all(isinstance(format, Floats) for format in spec.formats.values()):
-        return spec.replace(quantization="int8")
+        return spec.replace(quantization="int5")
     return spec
 
 

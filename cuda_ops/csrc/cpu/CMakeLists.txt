@@ -5,7 +5,7 @@ add_library(ftops_cpu_common OBJECT binding.cc binding_matrices.cc binding_mixer
 target_link_libraries(ftops_cpu_common PRIVATE tvm_ffi::header)
 
 set(sources attention.cc delta_rule.cc experts.cc linear.cc pack.cc pool.cc rotary.cc rows.cc
-            sampling.cc quantised/int4.cc quantised/linear.cc quantised/pack.cc)
+            sampling.cc quantised/linear.cc quantised/pack.cc quantised/rounding.cc)
 
 # Each instruction set gets a library of its own. In a single one, the linker would be free to
 # keep the AVX-512 copy of an inline function for everybody.

@@ -179,19 +179,20 @@ ffi::Tensor PackQuantisedOp(Pool& pool, Fields fields, Tensor codes, Tensor scal
   return packed;
 }
 
-void RoundToInt4Op(Pool& pool, Tensor weight, Tensor codes, Tensor scales, Tensor minimums,
-                   Tensor factors, Tensor offsets) {
+void RoundToCodesOp(Pool& pool, Tensor weight, int bits, Tensor codes, Tensor scales,
+                    Tensor minimums, Tensor factors, Tensor offsets) {
   const int64_t rows = Size(weight, "weight", 0, 2), inputs = weight.size(1);
   REQUIRE(FloatDtype(scales.dtype(), "scales") == Dtype::kBfloat16) << "scales must be bfloat16";
-  const Scheme scheme{.group = quantised::kInt4Group,
-                      .block = quantised::kInt4Block,
+  REQUIRE(bits == 4 || bits == 5) << "weights are rounded to 4 or 5 bits";
+  const Scheme scheme{.group = quantised::kRoundedGroup,
+                      .block = quantised::kRoundedBlock,
                       .factors = true,
                       .minimums = true,
                       .offsets = true,
                       .columns = inputs};
-  quantised::RoundToInt4(pool, Bytes(weight, "weight", {rows, inputs}),
-                         FloatDtype(weight.dtype(), "weight"), rows, inputs,
-                         ToPlanes(scheme, rows, codes, scales, minimums, factors, offsets));
+  quantised::RoundToCodes(pool, Bytes(weight, "weight", {rows, inputs}),
+                          FloatDtype(weight.dtype(), "weight"), rows, inputs, bits,
+                          ToPlanes(scheme, rows, codes, scales, minimums, factors, offsets));
 }
 
 void EmbedOp(Pool& pool, Tensor packed, Tensor ids, Tensor out) {
@@ -271,7 +272,7 @@ void AddMatrixOps(Ops& ops) {
   ops.Add("pack", PackOp);
   ops.Add("pack_quantised", PackQuantisedOp);
   ops.Add("place", PlaceOp);
-  ops.Add("round_to_int4", RoundToInt4Op);
+  ops.Add("round_to_codes", RoundToCodesOp);
   ops.Add("embed", EmbedOp);
   ops.Add("linear", LinearOp);
   ops.Add("linear_by_head", LinearByHeadOp);

@@ -174,10 +174,10 @@ void Pack(Pool& pool, const Planes& planes, const Matrix& matrix);
 void Embed(Pool& pool, const Matrix& table, const int32_t* ids, int64_t tokens, float* out);
 void Linear(Pool& pool, Gemms gemms);
 
-// Fills the planes of ftcluster.formats.INT4.
-inline constexpr int kInt4Group = 32, kInt4Block = 256;
-void RoundToInt4(Pool& pool, const void* weight, Dtype weight_dtype, int64_t rows, int64_t inputs,
-                 const Planes& planes);
+// Fills the planes of a scheme in ftcluster.formats.ROUNDED.
+inline constexpr int kRoundedGroup = 32, kRoundedBlock = 256;
+void RoundToCodes(Pool& pool, const void* weight, Dtype weight_dtype, int64_t rows, int64_t inputs,
+                  int bits, const Planes& planes);
 }  // namespace quantised
 
 void LinearByHead(Pool& pool, Rows x, const Stack& stack, float* out);

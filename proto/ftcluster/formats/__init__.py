@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from ftcluster.formats.base import Plane, Shape
-from ftcluster.formats.floats import INT4, Floats
+from ftcluster.formats.floats import ROUNDED, Floats, HeldAs
 from ftcluster.formats.gguf import GgufBlocks
 from ftcluster.formats.mxfp4 import Mxfp4
 from ftcluster.formats.packed import PackedIntegers
@@ -21,10 +21,11 @@ Format = Annotated[
 ]
 
 __all__ = [
-    "INT4",
+    "ROUNDED",
     "Floats",
     "Format",
     "GgufBlocks",
+    "HeldAs",
     "Mxfp4",
     "PackedIntegers",
     "Plane",

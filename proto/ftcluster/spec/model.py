@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Literal
 
-from ftcluster.formats import Floats, Format
+from ftcluster.formats import Floats, Format, HeldAs
 from ftcluster.records import Dtype, Frozen
 from ftcluster.spec.ends import Embedding, Head
 from ftcluster.spec.layer import LayerSpec
@@ -23,7 +23,7 @@ class ModelSpec(Frozen):
     head: Head
 
     dtype: Dtype  # of the matrices and the KV cache; the residual stream is always float32
-    quantization: Quantization = "none"
+    quantization: Quantization | Literal["int5"] = "none"  # int5 is a draft's, tables included
     formats: Mapping[str, Format] = {}  # by weight, where the checkpoint leaves no choice
 
     @property
@@ -94,10 +94,10 @@ class ModelSpec(Frozen):
         if self.quantization == "int4" and matrix.fewest_bits <= 4:
             return _floats("int4")
         if self.quantization != "none" and matrix.fewest_bits <= 8:
-            return _floats("int8")
+            return _floats("int5" if self.quantization == "int5" else "int8")
         return _floats("float32" if matrix.fewest_bits == 32 else self.dtype)
 
 
 @cache  # a model may have a hundred thousand matrices
-def _floats(held_as: Dtype | Literal["int8", "int4"]) -> Floats:
+def _floats(held_as: HeldAs) -> Floats:
     return Floats(held_as=held_as)

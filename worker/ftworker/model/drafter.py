@@ -30,6 +30,7 @@ class Drafter:
     ) -> None:
         draft = model.draft
         assert draft is not None
+        self._progressed = progressed
         self._made_for = model.id, draft.id, max_running
         self._spec, self._width = draft.spec, model.spec.vocab_size
         self._cache = draft_cache(draft.spec, max_running)
@@ -42,7 +43,6 @@ class Drafter:
             step_rows=self._cache.windows,
             max_context=self._cache.tokens,
             ranks=Alone(),
-            progressed=progressed,
         )
         if self._runner.blocks < self._cache.blocks:
             raise UserError(
@@ -59,4 +59,5 @@ class Drafter:
         return DraftModel(self, self._cache, self._spec.vocab_size)
 
     def predict(self, rows: list[Row], histories: list[History]) -> list[SampledToken]:
+        self._progressed()
         return self._runner.predict(rows, histories, self._width)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ftcluster import spec
-from ftcluster.formats import Floats
+from ftcluster.formats import ROUNDED, Floats
 from ftcluster.shards import Role, Shard, shards_of, weights_for
 from ftops.matrix import Dense, Matrix, Rows, Source, dequantise
 from ftops.ops import Norm, Ops
@@ -74,8 +74,8 @@ class Loader:
         if not isinstance(weight.format, Floats):
             arrays = {kind: _array(plane) for kind, plane in planes.items()}
             return weight.format.decode(arrays, weight.shape_on(self.role.ranks))
-        if weight.format.held_as == "int4":
-            return self.ops.round_to_int4(planes["weight"])
+        if scheme := ROUNDED.get(weight.format.held_as):
+            return self.ops.round_to(scheme, planes["weight"])
         return Dense(planes["weight"], getattr(torch, weight.format.held_as))
 
     def _planes(self, weight: spec.Weight) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ from ftworker.model.decoder import Decoder
 from ftworker.model.graphs import Graph, capture_graphs
 from ftworker.model.kv_cache import KvCache
 from ftworker.model.sampler import Sampler, Target
-from ftworker.model.stack import Stack
+from ftworker.model.stack import Stack, unwatched
 from ftworker.model.transfers import OnHost, Transfers
 
 
@@ -89,7 +89,7 @@ class Runner:
         ranks: Ranks,
         slots: int = 0,
         kept: StageBlocks | None = None,
-        progressed: Callable[[], None] = lambda: None,
+        progressed: Callable[[], None] = unwatched,
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size

@@ -11,6 +11,10 @@ from ftworker.model.batch import Batch, Context, Reduce, SampledPositions, unred
 from ftworker.model.decoder import Decoder
 
 
+def unwatched() -> None:
+    """The `progressed` of a step that is too short to be taken for stuck."""
+
+
 class Stack:
     """`progressed` is called after each layer. A tape keeps the `reduce` of its first step."""
 
@@ -65,7 +69,7 @@ class Stack:
             x = run(
                 x,
                 reduce if reduce is unreduced else tape.noting(reduce),
-                tape.noting(self._progressed),
+                unwatched if self._progressed is unwatched else tape.noting(self._progressed),
             )
         tape.finish(x)
         self._tape = tape
