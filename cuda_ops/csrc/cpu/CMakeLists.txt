@@ -14,6 +14,8 @@ function(add_cpu_kernels isa)
   target_include_directories(ftops_${isa} PRIVATE . ${isa})
   # Left to fuse multiplies and adds, the compiler may round two copies of a loop differently.
   target_compile_options(ftops_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})
+  # GCC merges identical lambdas, and then fails to flatten them into a tile's loop.
+  target_compile_options(ftops_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-icf>)
   target_link_libraries(ftops_${isa} PRIVATE ftops_cpu_common Threads::Threads)
 endfunction()
 

@@ -36,8 +36,12 @@ struct PackedReader {
   }
   void Advance(int inputs) { at += inputs / kUnit * kUnitBytes<Codes>; }
 
+  // A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
   static void FetchAhead(const char* from, int bytes) {
-    for (int line = 0; line < bytes; line += 64) PrefetchNear(from + kAheadBytes + line);
+    for (int line = 0; line < bytes; line += 64) {
+      if (kLanes == 16) Prefetch(from + 2 * kAheadBytes + line);
+      PrefetchNear(from + kAheadBytes + line);
+    }
   }
 
   const Codes codes;
@@ -54,7 +58,14 @@ struct UnpackedReader {
   }
   void Advance(int inputs) { at += inputs * kTileColumns; }
 
+  // A run's share of the next span. In a burst, the hints would hold up the arithmetic.
+  void FetchWithRun() {
+    for (int line = 0; line < lines; ++line, next += 64) PrefetchNear(next);
+  }
+
   const Plain* at;
+  const char* next;
+  int lines;
 };
 
 // How a span of any length is divided, in runs.
@@ -77,8 +88,9 @@ void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const D
   };
   Tile<Plain, kRows> tile;
   const auto sum_run = [&](int64_t run) {
-    if constexpr (std::same_as<Reader, UnpackedReader<Plain>>) {  // each run fetches a share of the
-                                                                  // next tile's inputs
+    if constexpr (std::same_as<Reader, UnpackedReader<Plain>>) {
+      weights.FetchWithRun();
+      // Each run also fetches a share of the next tile's inputs.
       constexpr int kLines = CeilDiv(kRows * sizeof(*x) * kShape.run, 64 * kSpan);
       const auto* next = reinterpret_cast<const char*>(x + kRows) + run * kLines * 64;
       Unroll<kLines>([&](int line) { PrefetchNear(next + 64 * line); });
@@ -146,9 +158,11 @@ void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const D
 }
 
 // Inlined among the code for the other tiles, the loop would lose its registers.
-template <Shape kShape, int kRows, class... Arguments>
-[[gnu::noinline, gnu::flatten]] void MultiplyApart(Arguments&&... arguments) {
-  Multiply<kShape, kRows>(arguments...);
+template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
+[[gnu::noinline, gnu::flatten]] void MultiplyApart(Reader weights, const Header<Plain>& header,
+                                                   const Token<Plain>* x, const Division& division,
+                                                   float (*totals)[kTileColumns]) {
+  Multiply<kShape, kRows>(weights, header, x, division, totals);
 }
 
 // A lone tile times a panel that StoredHeader suits.
@@ -179,7 +193,7 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
     return Division{length / kShape.run, layout.scheme.block / kShape.run, groups};
   };
   const Division whole = divide(kSpan);
-  const int share = CeilDiv(layout.span_bytes, 64 * CeilDiv(rows, kTileRows));
+  const int run_lines = CeilDiv(layout.span_bytes, 64 * whole.runs * CeilDiv(rows, kTileRows));
   Header<Plain> header;
   alignas(64) Plain unpacked[kSpan * kTileColumns];
   std::fill_n(totals[0], rows * kTileColumns, 0);
@@ -209,11 +223,11 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
     UnpackUnits(codes, span + layout.codes, length / kUnit, unpacked);
     const char* next = span + layout.span_bytes;
     ForEachTile(rows, [&](auto height, int r) {
-      for (int line = 0; line < share; ++line, next += 64) PrefetchNear(next);
+      const UnpackedReader<Plain> weights{unpacked, next, run_lines};
+      next += 64 * run_lines * division.runs;
       if (k + length == layout.depth) outputs.Expect(first + r, height);
       if constexpr (2 * height >= kTileRows) {  // of two or more tiles, none is lower
-        MultiplyApart<kShape, height>(UnpackedReader<Plain>{unpacked}, header, x + r, division,
-                                      totals + r);
+        MultiplyApart<kShape, height>(weights, header, x + r, division, totals + r);
       }
     });
   }
