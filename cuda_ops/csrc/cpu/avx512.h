@@ -57,7 +57,7 @@ struct Product<Int8> : PackedLanes<int8_t> {
   using Sum = IntVec;
   static Sum Add(Sum sum, __m512i columns, __m512i input) {
     // With the intrinsic, GCC copies every sum to another register and back.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(input));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(input));
     return sum;
   }
 };

@@ -28,7 +28,10 @@ struct PackedReader {
     constexpr int kInputBytes = kTileColumns * sizeof(Plain);
     constexpr int kVecs = Product<Plain>::kDepth * kInputBytes / sizeof(Vec);
     const char* unit = at + i / kUnit * kUnitBytes<Codes>;
-    if (i % kUnit == 0) FetchAhead(unit, kUnitBytes<Codes>);
+    constexpr int kLines = CeilDiv(kUnitBytes<Codes>, 64);
+    const auto line_at = [](int input) { return CeilDiv(input * kLines, kUnit) * 64; };
+    const int from = line_at(i % kUnit);
+    FetchAhead(unit + from, line_at(i % kUnit + Product<Plain>::kDepth) - from);
     const int first = i % kUnit * kInputBytes / sizeof(Vec);
     BitVec values[kVecs];
     Unroll<kVecs>([&](int v) { values[v] = codes.Unpack(unit, first + v); });
