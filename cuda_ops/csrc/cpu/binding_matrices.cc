@@ -226,6 +226,7 @@ void LinearOp(Pool& pool, Tensor x, Tensor packed, OptionalTensor bias,
                   .matrix = &matrix,
                   .epilogue = epilogue,
                   .out = columns(out, "out")};
+  pool.WillRead({reinterpret_cast<const char*>(&matrix), size_t(packed.numel())});
   if (tokens > 0) Linear(pool, {&gemm, 1});
 }
 

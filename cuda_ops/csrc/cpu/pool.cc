@@ -3,8 +3,8 @@
 #include <chrono>
 #include <utility>
 
-#include "isa.h"
 #include "linux.h"
+#include "tile.h"
 
 namespace ftops {
 namespace {
@@ -13,6 +13,8 @@ namespace {
 constexpr std::chrono::microseconds kSpin(200);
 // Long enough to bridge a token's trip through the other stages and the coordinator.
 constexpr std::chrono::milliseconds kAwake(50);
+// What an idle helper fetches at most, which is half of a small second cache, and at a time.
+constexpr int64_t kMostAhead = 256 << 10, kAheadStep = 1 << 10;
 
 template <class Condition, class Relax>
 bool SpinFor(Condition condition, Relax relax, std::chrono::microseconds limit = kSpin) {
@@ -83,10 +85,30 @@ void Pool::Run(int64_t tasks, const void* context, Call call) {
   if (!SpinFor(finished, Pause)) waiting_caller_.WaitFor(finished);
 }
 
+void Pool::WillRead(std::span<const char> bytes) {
+  if (helpers_.empty()) return;
+  const std::lock_guard lock(one_job_);
+  if (latest_follower_) *latest_follower_ = bytes;
+  latest_follower_ = &followers_[bytes.data()];
+  expected_.store(latest_follower_->data(), std::memory_order_relaxed);
+  expected_bytes_.store(latest_follower_->size(), std::memory_order_relaxed);
+}
+
 void Pool::Serve(int thread) {
   Pin(thread);
+  const char* expected = nullptr;
+  int64_t fetched = 0;
   for (uint64_t seen = 0; !stopping_;) {
     const auto called = [&] { return jobs_ != seen || stopping_; };
+    if (expected != expected_) {
+      expected = expected_;
+      fetched = 0;
+    }
+    const int64_t share = expected_bytes_ / threads();
+    for (; fetched < std::min(share, kMostAhead) && !called(); fetched += kAheadStep) {
+      Unroll<kAheadStep / 64>(
+          [&](int i) { Prefetch(expected + thread * share + fetched + 64 * i); });
+    }
     // An idle helper yields, because any other thread has a better use for its core.
     if (!SpinFor(called, std::this_thread::yield)) idle_helpers_.WaitFor(called);
     seen = jobs_;

@@ -6,7 +6,9 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include "types.h"
@@ -38,6 +40,10 @@ class Pool {
       for (int64_t row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) f(row);
     });
   }
+
+  // Says that the coming job shares out these bytes. Whatever came after them the last time is then
+  // fetched by idle helpers, since memory would rest during the small ops between two products.
+  void WillRead(std::span<const char> bytes);
 
  private:
   static constexpr int64_t kBatchValues = 16384;
@@ -79,6 +85,12 @@ class Pool {
   Call call_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   alignas(64) std::atomic<uint64_t> uses_ = 0;
+
+  // These addresses only ever go into hints, so they may outlive their memory.
+  std::unordered_map<const char*, std::span<const char>> followers_;
+  std::span<const char>* latest_follower_ = nullptr;
+  alignas(64) std::atomic<const char*> expected_ = nullptr;
+  std::atomic<int64_t> expected_bytes_ = 0;
 
   std::vector<std::thread> helpers_, keepers_;
 };

@@ -39,6 +39,12 @@ struct PackedReader {
   }
   void Advance(int inputs) { at += inputs / kUnit * kUnitBytes<Codes>; }
 
+  // Some lines of the header that follows the codes. Memory would rest through the minimums.
+  void FetchHeader(int lines) {
+    FetchAhead(at, 64 * lines);
+    at += 64 * lines;
+  }
+
   // A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
   static void FetchAhead(const char* from, int bytes) {
     for (int line = 0; line < bytes; line += 64) {
@@ -66,6 +72,8 @@ struct UnpackedReader {
     for (int line = 0; line < lines; ++line, next += 64) PrefetchNear(next);
   }
 
+  void FetchHeader(int) {}
+
   const Plain* at;
   const char* next;
   int lines;
@@ -73,8 +81,15 @@ struct UnpackedReader {
 
 // How a span of any length is divided, in runs.
 struct Division {
+  Division(const Layout& layout, int runs, int block_runs, int groups)
+      : runs(runs),
+        block_runs(block_runs),
+        subtracted(layout.subtracts() ? groups : 0),
+        header_lines(CeilDiv(layout.codes / 64, std::max(subtracted, 1))) {}
+
   int runs, block_runs;
-  int subtracted;  // the groups that have a minimum
+  int subtracted;    // the groups that have a minimum
+  int header_lines;  // to fetch with each of those, or else at once
 };
 
 // Adds one span to a tile's totals.
@@ -148,16 +163,16 @@ void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const D
     }
   }
 
-  if (division.subtracted) {
-    Tile<float, kRows> rest;
-    rest.Each([&](Vec& sum, int r, int c) { sum = Load(&totals[r][c]); });
-    for (int64_t group = 0; group < division.subtracted; ++group) {
-      alignas(64) float minimums[kTileColumns];
-      Unroll<kTileVecs>([&](int v) { Store(minimums + v * kLanes, header.Minimum(group, v)); });
-      rest.Step(x->sums + group, sizeof(*x) / sizeof(float), [&](int c) { return minimums + c; });
-    }
-    rest.Each([&](Vec sum, int r, int c) { Store(&totals[r][c], sum); });
+  if (!division.subtracted) return weights.FetchHeader(division.header_lines);
+  Tile<float, kRows> rest;
+  rest.Each([&](Vec& sum, int r, int c) { sum = Load(&totals[r][c]); });
+  for (int64_t group = 0; group < division.subtracted; ++group) {
+    weights.FetchHeader(division.header_lines);
+    alignas(64) float minimums[kTileColumns];
+    Unroll<kTileVecs>([&](int v) { Store(minimums + v * kLanes, header.Minimum(group, v)); });
+    rest.Step(x->sums + group, sizeof(*x) / sizeof(float), [&](int c) { return minimums + c; });
   }
+  rest.Each([&](Vec sum, int r, int c) { Store(&totals[r][c], sum); });
 }
 
 // Inlined among the code for the other tiles, the loop would lose its registers.
@@ -174,12 +189,10 @@ template <Shape kShape, int kRows, class Codes, class Plain = Codes::Plain>
                                                    const char* span, const Token<Plain>* x,
                                                    int64_t stride, float (*totals)[kTileColumns]) {
   constexpr int kRuns = kSpan / kShape.run;
-  const bool subtracts = layout.subtracts();
   for (int left = layout.depth / kShape.run; left > 0; left -= kRuns) {
     const int runs = std::min(left, kRuns);
-    const Division division{runs, kRuns, subtracts ? runs : 0};
+    const Division division(layout, runs, kRuns, runs);
     const PackedReader<Codes> weights{codes, span + layout.codes};
-    weights.FetchAhead(span, layout.codes);
     Multiply<kShape, kRows>(weights, StoredHeader<Plain>(layout, span), x, division, totals);
     span += layout.span_bytes;
     x += stride;
@@ -192,8 +205,9 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
                    const Gemm& gemm, int64_t first, int rows, const Outputs& outputs,
                    float (*totals)[kTileColumns]) {
   const auto divide = [&](int length) {
-    const int groups = layout.subtracts() ? CeilDiv(length, layout.scheme.group) : 0;
-    return Division{length / kShape.run, layout.scheme.block / kShape.run, groups};
+    const Scheme& scheme = layout.scheme;
+    return Division(layout, length / kShape.run, scheme.block / kShape.run,
+                    CeilDiv(length, scheme.group));
   };
   const Division whole = divide(kSpan);
   const int run_lines = CeilDiv(layout.span_bytes, 64 * whole.runs * CeilDiv(rows, kTileRows));
@@ -217,7 +231,6 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
     header.template Read<kShape>(layout, span);
     if (rows <= kTileRows) {
       const PackedReader<Codes> weights{codes, span + layout.codes};
-      weights.FetchAhead(span, layout.codes);
       WithConstant<kTileRows>(rows, [&](auto height) {
         MultiplyApart<kShape, height>(weights, header, x, division, totals);
       });
