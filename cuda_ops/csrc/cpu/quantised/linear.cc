@@ -15,9 +15,19 @@ namespace {
 
 constexpr int kShortTile = 2;      // rows whose sums and totals all fit in registers
 constexpr int kAheadBytes = 4096;  // how far ahead of their use a few tokens fetch the weights
+// A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
+constexpr bool kFetchesAfar = kLanes == 16;
 
 // Both readers go down a span. Step gives f the plain values of inputs i onwards, for one step of a
 // tile, and Advance moves on by whole units.
+
+// Where a tile is in fetching for the second cache. Each of two tiles goes at half the pace.
+struct Afar {
+  void Advance(int64_t bytes) { at += bytes >> halvings; }
+
+  const char* at;
+  int halvings = 0;
+};
 
 template <class Codes>
 struct PackedReader {
@@ -27,34 +37,38 @@ struct PackedReader {
   void Step(int i, F f) const {
     constexpr int kInputBytes = kTileColumns * sizeof(Plain);
     constexpr int kVecs = Product<Plain>::kDepth * kInputBytes / sizeof(Vec);
-    const char* unit = at + i / kUnit * kUnitBytes<Codes>;
+    const int unit = i / kUnit * kUnitBytes<Codes>;
     constexpr int kLines = CeilDiv(kUnitBytes<Codes>, 64);
     const auto line_at = [](int input) { return CeilDiv(input * kLines, kUnit) * 64; };
     const int from = line_at(i % kUnit);
     FetchAhead(unit + from, line_at(i % kUnit + Product<Plain>::kDepth) - from);
     const int first = i % kUnit * kInputBytes / sizeof(Vec);
     BitVec values[kVecs];
-    Unroll<kVecs>([&](int v) { values[v] = codes.Unpack(unit, first + v); });
+    Unroll<kVecs>([&](int v) { values[v] = codes.Unpack(at + unit, first + v); });
     f(reinterpret_cast<const Plain*>(values));
   }
-  void Advance(int inputs) { at += inputs / kUnit * kUnitBytes<Codes>; }
+  void Advance(int inputs) { Skip(inputs / kUnit * kUnitBytes<Codes>); }
 
   // Some lines of the header that follows the codes. Memory would rest through the minimums.
   void FetchHeader(int lines) {
-    FetchAhead(at, 64 * lines);
-    at += 64 * lines;
+    FetchAhead(0, 64 * lines);
+    Skip(64 * lines);
   }
 
-  // A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
-  static void FetchAhead(const char* from, int bytes) {
-    for (int line = 0; line < bytes; line += 64) {
-      if (kLanes == 16) Prefetch(from + 2 * kAheadBytes + line);
-      PrefetchNear(from + kAheadBytes + line);
+  void FetchAhead(int first, int bytes) const {
+    for (int line = first; line < first + bytes; line += 64) {
+      if (kFetchesAfar) Prefetch(afar.at + line);
+      PrefetchNear(at + kAheadBytes + line);
     }
+  }
+  void Skip(int bytes) {
+    at += bytes;
+    afar.Advance(bytes);
   }
 
   const Codes codes;
   const char* at;
+  Afar afar;
 };
 
 template <class PlainType>
@@ -183,18 +197,20 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
   Multiply<kShape, kRows>(weights, header, x, division, totals);
 }
 
-// A lone tile times a panel that StoredHeader suits.
+// One tile times a panel that StoredHeader suits.
 template <Shape kShape, int kRows, class Codes, class Plain = Codes::Plain>
 [[gnu::noinline, gnu::flatten]] void MultiplySpans(const Codes& codes, const Layout& layout,
-                                                   const char* span, const Token<Plain>* x,
-                                                   int64_t stride, float (*totals)[kTileColumns]) {
+                                                   const char* span, Afar afar,
+                                                   const Token<Plain>* x, int64_t stride,
+                                                   float (*totals)[kTileColumns]) {
   constexpr int kRuns = kSpan / kShape.run;
   for (int left = layout.depth / kShape.run; left > 0; left -= kRuns) {
     const int runs = std::min(left, kRuns);
     const Division division(layout, runs, kRuns, runs);
-    const PackedReader<Codes> weights{codes, span + layout.codes};
+    const PackedReader<Codes> weights{codes, span + layout.codes, afar};
     Multiply<kShape, kRows>(weights, StoredHeader<Plain>(layout, span), x, division, totals);
     span += layout.span_bytes;
+    afar.Advance(layout.span_bytes);
     x += stride;
   }
 }
@@ -217,10 +233,15 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
 
   const char* span = layout.Panel(outputs.matrix, outputs.panel);
   if constexpr (!kShape.is_block && Codes::kBits <= 6) {
-    if (rows <= kTileRows && StoredHeader<Plain>::Suits(layout.scheme, kShape)) {
-      return WithConstant<kTileRows>(rows, [&](auto height) {
-        MultiplySpans<kShape, height>(codes, layout, span, inputs.At(gemm, 0, first), gemm.tokens,
-                                      totals);
+    constexpr int kMostRows = (kFetchesAfar ? 2 : 1) * kTileRows;
+    if (rows <= kMostRows && StoredHeader<Plain>::Suits(layout.scheme, kShape)) {
+      // Two tiles go down the panel in turn, and each fetches half of the next one.
+      Afar afar{span + layout.codes + 2 * kAheadBytes};
+      if (rows > kTileRows) afar = {span + layout.panel_bytes, 1};
+      return ForEachTile(rows, [&](auto height, int r) {
+        const Token<Plain>* x = inputs.At(gemm, 0, first + r);
+        MultiplySpans<kShape, height>(codes, layout, span, afar, x, gemm.tokens, totals + r);
+        afar.Advance(layout.panel_bytes);
       });
     }
   }
@@ -230,7 +251,8 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
     const Token<Plain>* x = inputs.At(gemm, k, first);
     header.template Read<kShape>(layout, span);
     if (rows <= kTileRows) {
-      const PackedReader<Codes> weights{codes, span + layout.codes};
+      const char* units = span + layout.codes;
+      const PackedReader<Codes> weights{codes, units, {units + 2 * kAheadBytes}};
       WithConstant<kTileRows>(rows, [&](auto height) {
         MultiplyApart<kShape, height>(weights, header, x, division, totals);
       });
