@@ -19,7 +19,7 @@ EMULATOR = Path(__file__).parent / "emulator"
 NATIVE = supported_instruction_sets()
 EMULATED = ("avx512", "avx512vnni") if platform.machine() == "x86_64" else ()  # see test_arm.py too
 
-_ASSEMBLY = 'asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(input));'
+_ASSEMBLY = 'asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(input));'
 _INTRINSIC = "sum = Sum(_mm512_dpbusd_epi32(__m512i(sum), columns, input));"
 
 

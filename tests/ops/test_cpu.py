@@ -67,7 +67,7 @@ def test_a_row_of_quantised_linear_is_the_same_in_any_batch_and_near_the_exact_o
     gated, plain = (ops.pack([Rows(source)], torch.bfloat16, gated=each) for each in (True, False))
     x = given.floats(101, 768) * torch.logspace(-2, 2, 101)[:, None]
     whole = ops.linear(x, gated, torch.float32, "silu")
-    for size in (1, 2, 3, 5, 7, 50):
+    for size in (*range(1, 14), 50):
         parts = [ops.linear(rows, gated, torch.float32, "silu") for rows in x.split(size)]
         assert torch.equal(torch.cat(parts), whole)
 

@@ -56,7 +56,8 @@ template <>
 struct Product<Int8> : PackedLanes<int8_t> {
   using Sum = IntVec;
   static Sum Add(Sum sum, __m512i columns, __m512i input) {
-    // With the intrinsic, GCC copies every sum to another register and back.
+    // With the intrinsic, GCC copies every sum to another register and back. Were it not
+    // volatile, GCC would move a tile's products past its hints, which would then come in bursts.
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(input));
     return sum;
   }
