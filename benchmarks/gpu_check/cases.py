@@ -33,9 +33,10 @@ def verify_cases(fleet: Fleet, folder: Path) -> Iterator[Line]:
             by_op[case.op].append(case)
     for op, cases in by_op.items():
         print(f"checking {op}", file=sys.stderr)
-        found = list(faults(ops, cases))
-        for case, variant, message in found:
-            print(f"{case.name}, {variant or 'plain'}: {message}", file=sys.stderr)
+        found = []
+        for fault in faults(ops, cases):  # said at once, since a bad access fails all that follows
+            found.append(fault)
+            print(fault, file=sys.stderr)
         right = len(cases) - len({fault.case.name for fault in found})
         result = f"{right} of {len(cases)} cases match the reference"
         if wrong := sorted({str(fault.variant or "plain") for fault in found}):
@@ -82,7 +83,7 @@ def _run_under_sanitizer(gpu: int) -> None:
     done = 0
     while done < len(cases) and time.monotonic() < deadline:
         for fault in faults(ops, [cases[done]]):
-            sys.exit(f"{fault.case.name}, {fault.variant or 'plain'}: {fault.message}")
+            sys.exit(str(fault))
         done += 1
     print(f"ran {done} of {len(cases)} cases")
 

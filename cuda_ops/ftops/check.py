@@ -19,6 +19,9 @@ class Fault(NamedTuple):
     variant: Variant | None  # None stands for the plain kernels
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.case.name}, {self.variant or 'plain'}: {self.message}"
+
 
 def faults(ops: Ops, cases: Iterable[Case]) -> Iterator[Fault]:
     """Run each case on the plain kernels, and then on each other variant that could serve it."""
