@@ -103,7 +103,6 @@ void LaunchSplits(const Attention<T>& a, int tokens, int splits, bool plain) {
   if constexpr (sizeof(T) == 2) {
     if (size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
     if (size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
-    if (size <= 256) return LaunchFlash<T, 256>(a, tokens, splits);
     return LaunchFlash<T, 128, true>(a, tokens, splits);
   }
 }

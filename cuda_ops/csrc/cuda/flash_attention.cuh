@@ -5,8 +5,8 @@
 // keys and values once. Those pass through shared memory 64 at a time, under a running softmax
 // whose scores never leave the registers. While K is multiplied V is loading, and the reverse.
 //
-// Heads wider than 256, such as latents, fit neither shared memory nor the registers. For those,
-// Q and K pass through in slices, and each slice of the values has a block of its own.
+// For heads wider than 128, Q and K pass through in slices, and each slice of the values has a
+// block of its own. Latents fit in no other way, and a tile of 256 seems to fault on an H100.
 
 #pragma once
 
@@ -25,7 +25,7 @@ template <int kSize>
 constexpr size_t kFlashBytes = kTile * kPitch<kSize> * sizeof(Half);
 
 // A multiprocessor of 8.6, 8.9 or 12.0 has 100 KiB, and keeps back 1 KiB for each block.
-static_assert(2 * (kFlashBytes<128> + 1024) <= 100 * 1024 && kFlashBytes<256> <= 99 * 1024);
+static_assert(2 * (kFlashBytes<128> + 1024) <= 100 * 1024);
 
 // Starts to load this warp's 16 rows of a tile. source(r) is row r's address, or null for zeros,
 // and `channels` are there from that address on.
