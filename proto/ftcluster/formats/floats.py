@@ -30,7 +30,7 @@ class Floats(BaseFormat):
         return {"weight": Plane(shape, steps=(1,) * len(shape))}
 
     def held_bytes(self, shape: Shape, share: Shape) -> int:
-        if self.held_as in ROUNDED:
+        if self.held_as == "int4" or self.held_as == "int5":
             return ROUNDED[self.held_as].held_bytes(*share)
         if self.held_as == "int8":
             rows, inputs = share

@@ -1,6 +1,6 @@
 // out = activation(x Wᵀ + bias) [* up] + residual_scale * residual, for the W of layout.h.
 //
-// A task walks down a panel span by span. For one tile of tokens, memory sets the pace, and the
+// A task walks down a panel span by span. For a few tokens, memory sets the pace, and the
 // codes go from there through registers straight into the products. For more, a span is unpacked
 // once into the core's first cache, for all the tiles to read. Both ways do the same arithmetic in
 // the same order, so they give the same bits.
@@ -18,9 +18,6 @@ constexpr int kAheadBytes = 4096;  // how far ahead of their use a few tokens fe
 // A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
 constexpr bool kFetchesAfar = kLanes == 16;
 
-// Both readers go down a span. Step gives f the plain values of inputs i onwards, for one step of a
-// tile, and Advance moves on by whole units.
-
 // Where a tile is in fetching for the second cache. Each of two tiles goes at half the pace.
 struct Afar {
   void Advance(int64_t bytes) { at += bytes >> halvings; }
@@ -28,6 +25,9 @@ struct Afar {
   const char* at;
   int halvings = 0;
 };
+
+// Both readers go down a span. Step gives f the plain values of inputs i onwards, for one step of a
+// tile, and Advance moves on by whole units.
 
 template <class Codes>
 struct PackedReader {
