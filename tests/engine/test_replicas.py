@@ -1,12 +1,17 @@
 """Who forms which pipeline, and which pipeline gets which job."""
 
 import random
+from functools import partial
 
 import pytest
 
 from ftcoord.engine.jobs import Call
+from ftcoord.engine.layout import Worker
+from ftcoord.engine.placement import Capacity
+from ftcoord.engine.replica_policy import ReplicaPolicy
 from ftcoord.errors import ResourceExhausted
 from tests.engine.script import Script
+from tests.engine.simulation import placer_of
 
 
 def running(s):
@@ -49,6 +54,16 @@ def test_a_number_shares_out_the_workers_again_when_a_whole_replica_is_lost():
         s.lose(name)
     s.answer()
     assert sorted(s.serving()) == sorted(first)
+
+
+def test_the_replicas_that_are_chosen_cannot_be_bettered_at_once():
+    policy, rng = ReplicaPolicy(placer_of("plain", 40), "auto", 2), random.Random(0)
+    choose = partial(policy.choose, linked=lambda *_: True, strict=False)
+    for _ in range(50):
+        speeds = rng.choices([1e5, 1e6, 1e9], [3, 3, 1], k=7)
+        workers = [Worker(f"w{n}", Capacity(1 << 30, each, each)) for n, each in enumerate(speeds)]
+        chosen = choose(workers, current=choose(workers[:-1], current=[]))
+        assert choose(workers, current=chosen) == chosen, speeds
 
 
 def test_a_small_worker_does_not_shrink_the_context_of_all():

@@ -50,7 +50,7 @@ class ReplicaPolicy:
         layouts = _whole(current, workers, linked)[:wanted]
 
         if self.replicas == "auto" or self._stages.stages != "auto":  # short ones come first
-            layouts = choice.improve(layouts, _spares(workers, layouts))
+            layouts = choice.improve(layouts, workers)
 
         # A new request must fit every replica, so a small one would shrink the context of all.
         context = max((layout.placement.context for layout in layouts), default=0) // 2
@@ -65,7 +65,7 @@ class ReplicaPolicy:
             layouts = [choice.pipeline(workers)]
         if strict and self.replicas != "auto" and len(layouts) < wanted:
             raise DoesNotFit(f"the workers hold {len(layouts)} of {wanted} replicas; {self._hint}")
-        return choice.improve(layouts, _spares(workers, layouts))
+        return choice.improve(layouts, workers)
 
     def advice(self, workers: Sequence[Worker], layouts: Sequence[Layout]) -> str:
         """What replicas would gain, where there is one pipeline and the model fits a worker."""
@@ -133,7 +133,16 @@ class _Choice:
                 return placed
         return layout
 
-    def improve(self, layouts: list[Layout], spares: Sequence[Worker]) -> list[Layout]:
+    def improve(self, layouts: list[Layout], workers: Sequence[Worker]) -> list[Layout]:
+        """Each change frees workers for another. Only the last is worth loading."""
+        for _ in workers:
+            better = self._offer(list(layouts), _spares(workers, layouts))
+            if better == layouts:
+                break
+            layouts = better
+        return layouts
+
+    def _offer(self, layouts: list[Layout], spares: Sequence[Worker]) -> list[Layout]:
         """Offer the spares to the pipelines, the shortest first."""
         if not (layouts and spares):
             return layouts
