@@ -108,8 +108,11 @@ def test_a_draft_is_quantised_unless_it_already_is(twins):
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_llama):
-    with pytest.raises(UserError, match="draft_model: its vocabulary differs from the model's in"):
-        open_model(tiny_llama, draft_model="distilbert/distilgpt2")
+    complaint, draft = "draft_model: its vocabulary differs from the", "distilbert/distilgpt2"
+    with pytest.raises(UserError, match=complaint):
+        open_model(tiny_llama, draft_model=draft)
+    with pytest.raises(UserError, match=complaint):
+        describe_plan(Config(model=str(tiny_llama), draft_model=draft), [1 << 30], 10**10)
 
 
 def test_a_recurrent_model_neither_drafts_nor_takes_a_draft(tiny_llama, tmp_path, caplog):

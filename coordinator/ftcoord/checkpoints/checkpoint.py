@@ -77,8 +77,7 @@ def open_checkpoint(config: Config, report: Report) -> Checkpoint:
 def describe_checkpoint(config: Config) -> ModelSpec:
     """The spec, without fetching the weights."""
     with _explained():
-        repository = open_repository(config.model, config.revision, lambda _: None)
-        reader = _reader(repository)
+        reader = _unreported_reader(config)
         spec = _resolved(reader.describe(), config)
     if reader.guesses_dtype and config.dtype == "auto":
         log.warning(
@@ -89,10 +88,17 @@ def describe_checkpoint(config: Config) -> ModelSpec:
 
 
 def describe_draft(config: Config, model: ModelSpec) -> ModelSpec | None:
+    """The draft's spec, if it suits the model. Only the two tokenizers are fetched for that."""
     if not drafts.is_usable(config, model):
         return None
-    with drafts.named():
-        return drafts.as_draft(describe_checkpoint(drafts.settings(config)))
+    with _explained():
+        ours = _tokenizer(config, _unreported_reader(config), lambda _: None)
+    with drafts.named(), _explained():
+        settings = drafts.settings(config)
+        spec = drafts.as_draft(describe_checkpoint(settings))
+        theirs = _draft_tokenizer(config, _unreported_reader(settings))
+        drafts.check_vocabulary(model, ours, spec, theirs)
+    return spec
 
 
 def _open_draft(
@@ -125,6 +131,10 @@ def _draft_tokenizer(config: Config, draft: Reader) -> Tokenizer | None:
 
 def _reader(repository: Repository) -> Reader:
     return GgufReader(repository) if holds_gguf(repository) else FolderReader(repository)
+
+
+def _unreported_reader(config: Config) -> Reader:
+    return _reader(open_repository(config.model, config.revision, lambda _: None))
 
 
 def _tokenizer(config: Config, model: Reader, report: Report) -> Tokenizer | None:
