@@ -19,6 +19,7 @@ from ftops.ops import (
     NO_NORMS,
     DeltaRule,
     Draws,
+    Examples,
     HeadNorms,
     Mixture,
     Norm,
@@ -247,6 +248,16 @@ class CpuOps(Ops):
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = self._empty(logits.shape[0])
         self._kernels["log_sum_exp"](logits, out)
+        return out
+
+    def logprobs(self, logits: Tensor, ids: Tensor) -> Tensor:
+        out = torch.empty(ids.shape)
+        self._kernels["logprobs"](logits, ids, out)
+        return out
+
+    def recall(self, scores: Tensor, query: Tensor, priors: Tensor, examples: Examples) -> Tensor:
+        out = torch.empty(scores.shape)
+        self._kernels["recall"](scores, query, priors, *examples, out)
         return out
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:

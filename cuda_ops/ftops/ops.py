@@ -153,6 +153,15 @@ class Draws(NamedTuple):
     keys: Tensor  # int32 [S, 2]: 64 random bits
 
 
+class Examples(NamedTuple):
+    """Pairs of a key and a value, and how `recall` weighs them. All tensors are float32."""
+
+    keys: Tensor  # [N, width]
+    values: Tensor  # [N, vocabulary]
+    floor: float  # taken from each weight, so that most values need not be read
+    gain: float
+
+
 class Ops(ABC):
     name: str  # the kernels in use, such as "avx512"
     device: torch.device
@@ -343,6 +352,21 @@ class Ops(ABC):
     @abstractmethod
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         """[S, vocabulary] to [S]. It is not finite for a row that holds NaN or +inf."""
+
+    def logprobs(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """The log-softmax of each row of logits at that row's ids, which are [S] or [S, k]."""
+        by_row = ids[:, None] if ids.dim() == 1 else ids
+        picked = logits.gather(1, by_row.long()) - self.log_sum_exp(logits)[:, None]
+        return picked.view(ids.shape)
+
+    def recall(self, scores: Tensor, query: Tensor, priors: Tensor, examples: Examples) -> Tensor:
+        """Add the values of the examples that are nearest to each query, to its row of scores:
+
+        scores + gain * relu(softmax(priors + query keysᵀ) - floor) values
+        """
+        keys, values, floor, gain = examples
+        weights = torch.addmm(priors, query, keys.T).softmax(1)
+        return torch.addmm(scores, (weights - floor).relu(), values, alpha=gain)
 
     @abstractmethod
     def top_k(self, scores: Tensor, k: int) -> Tensor:

@@ -16,6 +16,7 @@ from ftops.ops import (
     NO_NORMS,
     DeltaRule,
     Draws,
+    Examples,
     HeadNorms,
     Mixture,
     Norm,
@@ -260,6 +261,15 @@ class ReferenceOps(Ops):
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(-1)
+
+    def logprobs(self, logits: Tensor, ids: Tensor) -> Tensor:
+        rows = torch.arange(len(ids))
+        return logits.log_softmax(1)[rows if ids.dim() == 1 else rows[:, None], ids]
+
+    def recall(self, scores: Tensor, query: Tensor, priors: Tensor, examples: Examples) -> Tensor:
+        nearness = priors + torch.einsum("sw,nw->sn", query, examples.keys)
+        weights = examples.gain * (nearness.softmax(1) - examples.floor).clamp(min=0)
+        return scores + torch.einsum("sn,nv->sv", weights, examples.values)
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         return scores.argsort(dim=-1, descending=True, stable=True)[:, :k].int()

@@ -14,6 +14,7 @@ from ftops.matrix import Dense, Matrix, Rows, Source
 from ftops.ops import (
     DeltaRule,
     Draws,
+    Examples,
     HeadNorms,
     Mixture,
     Norm,
@@ -347,6 +348,19 @@ def experts(
 def log_sum_exp(given: Inputs, rows: int, vocabulary: int, scores: Scores) -> Tensor:
     shift = 100  # exp overflows here, unless the highest score is taken out first
     return given.ops.log_sum_exp(given.scores(rows, vocabulary, scores) + shift) - shift
+
+
+def logprobs(given: Inputs, rows: int, vocabulary: int, k: int = 0) -> Tensor:
+    ids = given.integers(vocabulary, rows, k) if k else given.integers(vocabulary, rows)
+    return given.ops.logprobs(given.scores(rows, vocabulary, "plain"), ids)
+
+
+def recall(given: Inputs, rows: int, vocabulary: int, count: int, width: int) -> Tensor:
+    keys, values = given.floats(count, width), given.floats(count, vocabulary)
+    query, priors = given.floats(rows, width) / width**0.5, given.floats(rows, count)
+    priors[:, 1::3] = -torch.inf
+    examples = Examples(keys, values, floor=0.05, gain=3.0)
+    return given.ops.recall(given.floats(rows, vocabulary), query, priors, examples)
 
 
 def top_k(given: Inputs, rows: int, vocabulary: int, scores: Scores, k: int) -> Tensor:

@@ -14,7 +14,7 @@ from ftops.cases import CASES
 from ftops.check import check
 from ftops.cpu import CpuOps
 from ftops.matrix import Rows, dequantise
-from ftops.ops import Scoring
+from ftops.ops import Examples, Scoring
 from ftops.samples import FORMATS, random_quantised
 from ftops.scenarios import Inputs, Sequences
 from ftops.tape import UnknownTensor
@@ -163,6 +163,11 @@ def test_arguments_that_would_reach_outside_a_buffer_are_refused(ops):
         "the very tensor": lambda: ops.embed(copied, given.indices([0])),
         "x must have shape": lambda: ops.linear(given.floats(2, 9), matrix, torch.float32),
         "x must be contiguous": lambda: ops.linear(given.floats(8, 2).T, matrix, torch.float32),
+        "ids holds 8": lambda: ops.logprobs(given.floats(2, 8), given.indices([0, 8])),
+        "values must have shape": lambda: ops.recall(
+            *(given.floats(1, size) for size in (8, 4, 3)),
+            Examples(given.floats(3, 4), given.floats(2, 8), floor=0, gain=1),
+        ),
         "slots holds -1": lambda: ops.rotate_and_store(
             given.floats(1, 24), cache, given.indices([-1]), None
         ),

@@ -4,8 +4,8 @@ add_library(ftops_cpu_common OBJECT binding.cc binding_matrices.cc binding_mixer
             linux.cc)
 target_link_libraries(ftops_cpu_common PRIVATE tvm_ffi::header)
 
-set(sources attention.cc delta_rule.cc experts.cc linear.cc pack.cc pool.cc rotary.cc rows.cc
-            sampling.cc quantised/linear.cc quantised/pack.cc quantised/rounding.cc)
+set(sources attention.cc delta_rule.cc experts.cc linear.cc pack.cc pool.cc recall.cc rotary.cc
+            rows.cc sampling.cc quantised/linear.cc quantised/pack.cc quantised/rounding.cc)
 
 # Each instruction set gets a library of its own. In a single one, the linker would be free to
 # keep the AVX-512 copy of an inline function for everybody.

@@ -63,6 +63,27 @@ void LogSumExpOp(Pool& pool, Tensor logits, Tensor out) {
   LogSumExp(pool, rows, Floats(out, "out", {rows.count}));
 }
 
+void LogProbsOp(Pool& pool, Tensor logits, Tensor ids, Tensor out) {
+  const Rows rows = FloatRows(logits, "logits");
+  const auto run = [&](Shape shape, int64_t count) {
+    LogProbs(pool, rows, Indices(ids, "ids", shape, rows.width), count, Floats(out, "out", shape));
+  };
+  if (ids.ndim() == 1) return run({rows.count}, 1);
+  const int64_t count = Size(ids, "ids", 1, 2);
+  run({rows.count, count}, count);
+}
+
+void RecallOp(Pool& pool, Tensor scores, Tensor query, Tensor priors, Tensor keys, Tensor values,
+              double floor, double gain, Tensor out) {
+  const Rows rows = FloatRows(scores, "scores"), known = FloatRows(keys, "keys");
+  REQUIRE(known.count > 0) << "there must be at least one example";
+  const Rows queries{Floats(query, "query", {rows.count, known.width}), rows.count, known.width};
+  const Examples examples{known.data, Floats(values, "values", {known.count, rows.width}),
+                          known.count, float(floor), float(gain)};
+  Recall(pool, rows, queries, Floats(priors, "priors", {rows.count, known.count}), examples,
+         Floats(out, "out", {rows.count, rows.width}));
+}
+
 void TopKOp(Pool& pool, Tensor scores, Tensor out) {
   const Rows rows = FloatRows(scores, "scores");
   const int64_t k = Size(out, "out", 1, 2);
@@ -90,6 +111,8 @@ ffi::Map<ffi::String, ffi::Function> Start(int threads, ffi::Array<int> cores) {
   ops.Add("scale_rows", ScaleRowsOp);
   ops.Add("concatenate", ConcatenateOp);
   ops.Add("log_sum_exp", LogSumExpOp);
+  ops.Add("logprobs", LogProbsOp);
+  ops.Add("recall", RecallOp);
   ops.Add("top_k", TopKOp);
   ops.Add("sample", SampleOp);
   return ops.by_name;

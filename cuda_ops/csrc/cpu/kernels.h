@@ -154,6 +154,12 @@ struct Draws {
   const int32_t* keys;
 };
 
+struct Examples {
+  const float *keys, *values;
+  int64_t count;
+  float floor, gain;
+};
+
 struct Rows {
   const float* data;
   int64_t count, width;
@@ -203,6 +209,10 @@ void Recur(Pool& pool, Rows qkv, const float* gates, const DeltaRule& rule,
            const Sequences& sequences, float* out);
 
 void LogSumExp(Pool& pool, Rows logits, float* out);
+// Each row has `count` ids.
+void LogProbs(Pool& pool, Rows logits, const int32_t* ids, int64_t count, float* out);
+void Recall(Pool& pool, Rows scores, Rows query, const float* priors, const Examples& examples,
+            float* out);
 void TopK(Pool& pool, Rows scores, int64_t k, int32_t* ids);
 void Sample(Pool& pool, Rows scores, const Draws& draws, int32_t* ids);
 

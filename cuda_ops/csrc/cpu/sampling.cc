@@ -155,6 +155,15 @@ void LogSumExp(Pool& pool, Rows logits, float* out) {
                [&](int64_t row) { out[row] = LogSumExpRow(logits[row], logits.width); });
 }
 
+void LogProbs(Pool& pool, Rows logits, const int32_t* ids, int64_t count, float* out) {
+  pool.RunRows(logits.count, logits.width, [&](int64_t row) {
+    const float normaliser = LogSumExpRow(logits[row], logits.width);
+    for (int64_t i = row * count; i < (row + 1) * count; ++i) {
+      out[i] = logits[row][ids[i]] - normaliser;
+    }
+  });
+}
+
 void TopK(Pool& pool, Rows scores, int64_t k, int32_t* ids) {
   pool.RunRows(scores.count, scores.width,
                [&](int64_t row) { TopKRow(scores[row], scores.width, k, ids + row * k); });
