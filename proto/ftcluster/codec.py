@@ -16,7 +16,7 @@ from ftcluster.steps import Candidate, Row, SampledToken, SequenceStart, Step, S
 from ftcluster.v1 import cluster_pb2 as wire
 
 # Raise `protocol` with any change to cluster.proto, weights.proto, the spec or the manifest.
-VERSION = wire.Version(protocol=6, release=__version__)
+VERSION = wire.Version(protocol=7, release=__version__)
 
 _START_FIELDS = (
     "sequence",

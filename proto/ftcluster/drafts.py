@@ -8,6 +8,8 @@ from ftcluster.spec import ModelSpec, blocks_for
 FREE_ROWS = 16
 # A draft model reads at most this much of a prompt between two steps.
 DRAFT_READ_TOKENS = 256
+# For each window, its errors at so many positions are kept: a float32 for each token id.
+KEPT_ERRORS = 32
 _WINDOW_TOKENS = 1024
 
 
@@ -18,8 +20,12 @@ class DraftCache(NamedTuple):
     tokens: int
 
     @property
+    def window_blocks(self) -> int:
+        return blocks_for(self.tokens)
+
+    @property
     def blocks(self) -> int:
-        return self.windows * blocks_for(self.tokens)
+        return self.windows * self.window_blocks
 
 
 def draft_cache(draft: ModelSpec, max_running: int) -> DraftCache:

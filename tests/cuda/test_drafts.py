@@ -42,7 +42,7 @@ def test_a_draft_model_guesses_as_transformers_does(card, tmp_path, monkeypatch,
     with grpc.insecure_channel("127.0.0.1:0") as unused:  # the files are visible
         weights = WeightStore(unused, (), Path())
         drafter = Drafter(ops, described(folder, described(small)), weights, 2, lambda: None)
-    model, draft = LocalModel(folder, ops, max_context=32, dtype="float16"), drafter.start()
+    model, draft = LocalModel(folder, ops, max_context=32, dtype="float16"), drafter.start(True)
 
     histories = [
         History(SequenceStart(number, array("i", prompt), len(prompt), Sampling()))

@@ -191,7 +191,7 @@ class SymbolicDraft:
 
 def make_speculator(rng):
     """Its clock is random, so that it proposes runs of every length."""
-    draft = DraftModel(SymbolicDraft(), DraftCache(2, 48), VOCABULARY)
+    draft = DraftModel(SymbolicDraft(), DraftCache(2, 48), VOCABULARY, share_prefixes=True)
     clock = accumulate(rng.choice([1, 1, 30]) * rng.random() for _ in repeat(None))
     return Speculator(clock.__next__, rng.choice([None, draft]))
 

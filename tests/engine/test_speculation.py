@@ -54,7 +54,7 @@ class Machine:
         return [SampledToken(guess, math.log(0.5))] * row.samples
 
     def speedup(self, prompt=10, new_tokens=1000):
-        draft = DraftModel(self, DraftCache(1, 1024), 1 << 20)
+        draft = DraftModel(self, DraftCache(1, 1024), 1 << 20, share_prefixes=True)
         stage = Stage(self, Counters(), last=True, speculator=Speculator(lambda: self.now, draft))
         tokens, drafts, longest = array("i", self.text[:prompt]), array("i"), prompt + new_tokens
         starts = [SequenceStart(1, tokens[:], prompt, Sampling(), longest=longest)]

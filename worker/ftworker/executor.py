@@ -242,7 +242,7 @@ class Executor:
         self.holds = model.id, role
         decoder = self._load_weights(model, role, report)
         grammars = self._grammars_of(model if decoder.head else None)
-        speculator = self._speculator(model, role, order.step_rows) if decoder.head else None
+        speculator = self._speculator(model, role, order) if decoder.head else None
         linux.return_freed_memory()
 
         if loaded.group:
@@ -256,6 +256,7 @@ class Executor:
             ranks=loaded.group or Alone(),
             kept=loaded.kept,
             progressed=self._progressed,
+            observer=self._drafter.learn if self._drafter else None,
             **sizes,
         )
         link = partial(Link, coordinator.dialer, counters=self.counters, failed=loaded.report_link)
@@ -288,10 +289,11 @@ class Executor:
         self._decoder.load(Loader(self._ops, model.spec, role, read), report)
         return self._decoder
 
-    def _speculator(self, model: Model, role: Role, max_running: int) -> Speculator:
+    def _speculator(self, model: Model, role: Role, order: wire.Assign) -> Speculator:
         if model.draft and not self._drafter:
-            self._drafter = Drafter(self._ops, model, self._weights, max_running, self._progressed)
-        draft = self._drafter.start() if self._drafter else None
+            rows = order.step_rows
+            self._drafter = Drafter(self._ops, model, self._weights, rows, self._progressed)
+        draft = self._drafter.start(order.prefix_cache) if self._drafter else None
         return Speculator(time.perf_counter, draft, len(role.layers) / len(model.spec.layers))
 
     def _grammars_of(self, model: Model | None) -> Grammars | None:

@@ -102,6 +102,7 @@ class Members:
             stall_timeout_s=config.failure_timeout_s + _STALL_MARGIN * silent_s,
             rendezvous=str(rendezvous),
             replica=plan.replica,
+            prefix_cache=config.prefix_cache,
             generations=None if plan.generations is None else plan.generations.tobytes(),
         )
         self._send(assignment.worker, wire.Order(assign=assign))

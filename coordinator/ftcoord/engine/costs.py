@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcluster.drafts import draft_cache
+from ftcluster.drafts import KEPT_ERRORS, draft_cache
 from ftcluster.spec import ModelSpec, Weight
 
 # A figure for every run of layers, at [first layer, last layer + 1].
@@ -78,10 +78,12 @@ class Costs:
 
 
 def draft_bytes(draft: ModelSpec, max_running: int) -> int:
-    """What a draft model takes on the last stage's first rank: its weights, and its own cache."""
+    """What a draft model takes on the last stage's first rank: its weights, cache and errors."""
     block_bytes = sum(layer.mixer.block_bytes(draft.dtype, 1) for layer in draft.layers)
     weights = sum(weight.bytes_on(1) for weight in draft.weights().values())
-    return weights + draft_cache(draft, max_running).blocks * block_bytes
+    cache = draft_cache(draft, max_running)
+    errors = cache.windows * KEPT_ERRORS * (draft.vocab_size + draft.stream_size) * 4
+    return weights + cache.blocks * block_bytes + errors
 
 
 def of(table: Table, layers: range) -> float:

@@ -1031,6 +1031,7 @@ class Assign(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     GENERATIONS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     step_tokens: _builtins.int
     """No step is larger."""
@@ -1045,6 +1046,8 @@ class Assign(_message.Message):
     replica: _builtins.int
     generations: _builtins.bytes
     """Once no plan serves from the blocks: see Generations."""
+    prefix_cache: _builtins.bool
+    """Whether a draft model may reuse what it read for others."""
     @_builtins.property
     def prepared(self) -> Global___Prepare: ...
     def __init__(
@@ -1060,10 +1063,11 @@ class Assign(_message.Message):
         slots: _builtins.int = ...,
         replica: _builtins.int = ...,
         generations: _builtins.bytes | None = ...,
+        prefix_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_generations", b"_generations", "generations", b"generations", "prepared", b"prepared"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_generations", b"_generations", "blocks", b"blocks", "generations", b"generations", "max_context", b"max_context", "prepared", b"prepared", "rendezvous", b"rendezvous", "replica", b"replica", "slots", b"slots", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_generations", b"_generations", "blocks", b"blocks", "generations", b"generations", "max_context", b"max_context", "prefix_cache", b"prefix_cache", "prepared", b"prepared", "rendezvous", b"rendezvous", "replica", b"replica", "slots", b"slots", "stall_timeout_s", b"stall_timeout_s", "step_rows", b"step_rows", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__generations: _TypeAlias = _typing.Literal["generations"]  # noqa: Y015
     _WhichOneofArgType__generations: _TypeAlias = _typing.Literal["_generations", b"_generations"]  # noqa: Y015

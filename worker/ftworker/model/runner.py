@@ -1,6 +1,5 @@
 """Runs rows through a loaded decoder and its KV cache."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -8,7 +7,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ftcluster.spec import blocks_for
 from ftcluster.steps import Activations, Row, SampledToken
@@ -31,7 +29,7 @@ from ftworker.model.graphs import Graph, capture_graphs
 from ftworker.model.kv_cache import KvCache
 from ftworker.model.sampler import Sampler, Target
 from ftworker.model.stack import Stack, unwatched
-from ftworker.model.transfers import OnHost, Transfers
+from ftworker.model.transfers import transfers_for
 
 
 class Ranks(Protocol):
@@ -59,6 +57,12 @@ class Alone:
 
     def barrier(self) -> None:
         pass
+
+
+# Is shown the logits of a step's targets.
+Observer = Callable[[Tensor, list[Target]], None]
+# From logits, the stream that they came from, and their targets, to those to sample from.
+Adjuster = Callable[[Tensor, Tensor, list[Target]], Tensor]
 
 
 class _Stream(NamedTuple):
@@ -90,14 +94,15 @@ class Runner:
         slots: int = 0,
         kept: StageBlocks | None = None,
         progressed: Callable[[], None] = unwatched,
+        observer: Observer | None = None,
     ) -> None:
         self._decoder, self._ops, self._spec = decoder, decoder.ops, decoder.spec
         self._progressed, self._rank_count = progressed, ranks.size
-        self._slots, self._kept = slots, kept
+        self._slots, self._kept, self._observer = slots, kept, observer
         self.not_finite: list[int] = []
         self._ends_model = len(self._spec.layers) - 1 in decoder.layers
         gpu = decoder.ops.gpu if isinstance(decoder.ops, CudaOps) else None
-        self._transfers: Transfers = gpu or OnHost()
+        self._transfers = transfers_for(decoder.ops)
         # float32 on a CPU, where the output's bits must not depend on the split.
         self._hop_dtype = self._ops.working_dtype(getattr(torch, self._spec.dtype))
         self._graphs: list[Graph] = []
@@ -131,13 +136,20 @@ class Runner:
         """Run the last stage, and sample where the rows ask for it, in the order of the rows."""
         head = self._decoder.head
         assert head is not None
+
+        def observed(x: Tensor, targets: list[Target]) -> Tensor:
+            logits = head.forward(x)
+            if self._observer:
+                self._observer(logits, targets)
+            return logits
+
         x, sums = self._run(rows, activations)
         targets = [
             Target(histories[row.sequence], row.end - back + 1)
             for row in rows
             for back in range(row.samples, 0, -1)
         ]
-        sampler = Sampler(self._ops, head.forward, self._transfers, self._progressed)
+        sampler = Sampler(self._ops, observed, self._transfers, self._progressed)
         queued = sampler.queue(x, targets)
         if sums is None:
             self.not_finite, results = [], self._transfers.download(*queued)
@@ -146,18 +158,19 @@ class Runner:
             self.not_finite = _not_finite(rows, sums)
         return sampler.read(targets, results)
 
-    def predict(self, rows: list[Row], histories: list[History], width: int) -> list[SampledToken]:
-        """As a draft model: sample each history's next token, among the other model's ids."""
-        head, padding = self._decoder.head, width - self._spec.vocab_size
+    def predict(
+        self, rows: list[Row], histories: list[History], adjust: Adjuster
+    ) -> list[SampledToken]:
+        """As a draft model: sample each history's next token."""
+        head = self._decoder.head
         assert head is not None
 
-        def logits(x: Tensor) -> Tensor:
-            own = head.forward(x)
-            return pad(own, (0, padding), value=-math.inf) if padding else own
+        def adjusted(x: Tensor, targets: list[Target]) -> Tensor:
+            return adjust(head.forward(x), x, targets)
 
         pairs = zip(rows, histories, strict=True)
         targets = [Target(history, len(history.tokens)) for row, history in pairs if row.samples]
-        sampler = Sampler(self._ops, logits, self._transfers, self._progressed)
+        sampler = Sampler(self._ops, adjusted, self._transfers, self._progressed)
         queued = sampler.queue(self._run(rows, None).x, targets)
         return sampler.read(targets, self._transfers.download(*queued))
 

@@ -22,12 +22,20 @@ class Target(NamedTuple):
     history: History
     position: int  # in the history, of the token to sample
 
+    @property
+    def sequence(self) -> int:
+        return self.history.start.sequence
+
+
+# From some rows of the residual stream, and what each is to sample, to their logits.
+Head = Callable[[Tensor, list[Target]], Tensor]
+
 
 class Sampler:
     def __init__(
         self,
         ops: Ops,
-        head: Callable[[Tensor], Tensor],
+        head: Head,
         transfers: Transfers,
         progressed: Callable[[], None],
     ) -> None:
@@ -37,8 +45,9 @@ class Sampler:
     def queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
         """Sample the token that follows each row of x. Download the results, and `read` them."""
         queued: list[Tensor] = []
-        for number, piece in enumerate(_pieces(targets)):
-            queued += self._queue(x[number * HEAD_ROWS :][:HEAD_ROWS], piece)
+        pieces = _pieces(targets)
+        for rows, piece in zip(x.split(HEAD_ROWS) if pieces[1:] else [x], pieces, strict=False):
+            queued += self._queue(rows, piece)
             self._progressed()
         return queued
 
@@ -50,25 +59,25 @@ class Sampler:
     def _queue(self, x: Tensor, targets: list[Target]) -> list[Tensor]:
         """Ids and their logprobs: those sampled, then the top and branches if a row asks."""
         ops, upload = self._ops, self._transfers.upload
-        logits = self._head(x)
-        normaliser = ops.log_sum_exp(logits)[:, None]
+        logits = self._head(x, targets)
         edit = self._editor(targets, logits.shape[1])
         mask = self._masker(targets, logits.shape[1])  # a GPU is still at work on the logits
 
         def with_logprobs(ids: Tensor) -> list[Tensor]:
-            return [ids, logits.gather(1, ids.long()) - normaliser]
+            return [ids, ops.logprobs(logits, ids)]
 
         ids = ops.sample(mask(edit(logits)), self._draws(targets))
         given = [history.given(position) for history, position in targets]
         if any(token is not None for token in given):
             (own,) = upload(np.array([-1 if token is None else token for token in given], np.int32))
             ids = torch.where(own < 0, ids, own)
-        results = with_logprobs(ids[:, None])
+        results = with_logprobs(ids)
 
         top, branches = _widths(targets)
         if top:
             results += with_logprobs(ops.top_k(logits, top))
         if branches:
+            normaliser = ops.log_sum_exp(logits)[:, None]
             scores = mask(edit(logits - normaliser))  # beam search penalises log-probabilities
             best = ops.top_k(scores, branches)
             results += [*with_logprobs(best), scores.gather(1, best.long())]
@@ -135,7 +144,7 @@ def _read(targets: list[Target], results: Iterator[Tensor]) -> list[SampledToken
         return [list(map(Candidate, *row)) for row in rows]
 
     starts = [target.history.start for target in targets]
-    sampled = [SampledToken(*chosen) for (chosen,) in candidates()]
+    sampled = list(map(SampledToken, next(results).tolist(), next(results).tolist()))
     top, branches = _widths(targets)
     if top:
         for row, best in enumerate(candidates()):

@@ -6,6 +6,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ftops.cuda import CudaOps
+from ftops.ops import Ops
+
 
 class Transfers(Protocol):
     def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
@@ -21,3 +24,7 @@ class OnHost:
 
     def download(self, *tensors: Tensor) -> list[Tensor]:
         return list(tensors)
+
+
+def transfers_for(ops: Ops) -> Transfers:
+    return ops.gpu if isinstance(ops, CudaOps) else OnHost()
