@@ -76,27 +76,34 @@ void Angles(Pool& pool, const int32_t* positions, const int32_t* tables, int64_t
   });
 }
 
+// A task takes one KV head and its queries. So no two threads write to one line of the cache or
+// wait for one fresh page, and a few tokens' heads stay with the thread that `attend` gives them to.
 void RotateAndStore(Pool& pool, Rows qkv, const Cache& cache, const int32_t* slots,
                     const Rotation& rotation, const HeadNorms& norms, float* query) {
-  const int64_t size = cache.head_size, kv_heads = slots ? cache.kv_heads : 0;
-  const int64_t heads = qkv.width / size - cache.kinds * kv_heads;
-  WithFloatType(cache.dtype, [&]<class Stored>(Stored) {
-    pool.RunRows(qkv.count, qkv.width, [&](int64_t t) {
-      thread_local Scratch<float> scratch;
-      float *const key = scratch.Get(2 * size), *const normed = key + size;
-      const float *keys = qkv[t] + heads * size, *values = keys + kv_heads * size;
-      for (int64_t h = 0; h < heads; ++h) {
-        PrepareHead(qkv[t] + h * size, size, norms.query, rotation, t,
-                    query + (t * heads + h) * size);
-      }
-      for (int64_t h = 0; h < kv_heads; ++h) {
-        PrepareHead(keys + h * size, size, norms.key, rotation, t, key);
-        const float* value = cache.kinds == 2 ? values + h * size : nullptr;
-        if (value && norms.value.weight) {
-          NormaliseRow(value, size, norms.value, nullptr, normed);
-          value = normed;
-        }
-        StoreHead<Stored>(key, value, cache, h, slots[t]);
+  const int64_t size = cache.head_size, kv_heads = cache.kv_heads;
+  const int64_t heads = qkv.width / size - (slots ? cache.kinds * kv_heads : 0);
+  const auto rotate = [&]<class Stored>(Stored, int64_t kv_head, int64_t t) {
+    for (int64_t h = heads * kv_head / kv_heads; h < heads * (kv_head + 1) / kv_heads; ++h) {
+      PrepareHead(qkv[t] + h * size, size, norms.query, rotation, t,
+                  query + (t * heads + h) * size);
+    }
+    if (!slots) return;
+    thread_local Scratch<float> scratch;
+    float *const key = scratch.Get(2 * size), *const normed = key + size;
+    const float* const given = qkv[t] + (heads + kv_head) * size;
+    PrepareHead(given, size, norms.key, rotation, t, key);
+    const float* value = cache.kinds == 2 ? given + kv_heads * size : nullptr;
+    if (value && norms.value.weight) {
+      NormaliseRow(value, size, norms.value, nullptr, normed);
+      value = normed;
+    }
+    StoreHead<Stored>(key, value, cache, kv_head, slots[t]);
+  };
+  WithFloatType(cache.dtype, [&](auto stored) {
+    pool.Run(CeilDiv(qkv.count, kBlockTokens) * kv_heads, [&](int64_t task) {
+      const int64_t first = task / kv_heads * kBlockTokens;
+      for (int64_t t = first; t < std::min(first + kBlockTokens, qkv.count); ++t) {
+        rotate(stored, task % kv_heads, t);
       }
     });
   });
