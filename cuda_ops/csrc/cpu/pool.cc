@@ -9,15 +9,19 @@
 namespace ftops {
 namespace {
 
-// Long enough to bridge the Python between two kernels, since waking a thread takes about as long.
+// For the last tasks of a job, since waking a thread takes about as long.
 constexpr std::chrono::microseconds kSpin(200);
+// Long enough to bridge the Python between two passes, which runs from cold caches.
+constexpr std::chrono::milliseconds kIdle(1);
 // Long enough to bridge a token's trip through the other stages and the coordinator.
 constexpr std::chrono::milliseconds kAwake(50);
 // What an idle helper fetches at most, which is half of a small second cache, and at a time.
 constexpr int64_t kMostAhead = 256 << 10, kAheadStep = 1 << 10;
+// The start of the caller's share, which arrives while it prepares the inputs.
+constexpr int kCallerAhead = 4 << 10;
 
 template <class Condition, class Relax>
-bool SpinFor(Condition condition, Relax relax, std::chrono::microseconds limit = kSpin) {
+bool SpinFor(Condition condition, Relax relax, std::chrono::microseconds limit) {
   if (condition()) return true;
   const auto deadline = std::chrono::steady_clock::now() + limit;
   while (std::chrono::steady_clock::now() < deadline) {
@@ -82,10 +86,11 @@ void Pool::Run(int64_t tasks, const void* context, Call call) {
   idle_helpers_.Wake();
   Work(0);
   const auto finished = [&] { return unfinished_ == 0; };
-  if (!SpinFor(finished, Pause)) waiting_caller_.WaitFor(finished);
+  if (!SpinFor(finished, Pause, kSpin)) waiting_caller_.WaitFor(finished);
 }
 
 void Pool::WillRead(std::span<const char> bytes) {
+  Unroll<kCallerAhead / 64>([&](int i) { PrefetchNear(bytes.data() + 64 * i); });
   if (helpers_.empty()) return;
   const std::lock_guard lock(one_job_);
   if (latest_follower_) *latest_follower_ = bytes;
@@ -110,7 +115,7 @@ void Pool::Serve(int thread) {
           [&](int i) { Prefetch(expected + thread * share + fetched + 64 * i); });
     }
     // An idle helper yields, because any other thread has a better use for its core.
-    if (!SpinFor(called, std::this_thread::yield)) idle_helpers_.WaitFor(called);
+    if (!SpinFor(called, std::this_thread::yield, kIdle)) idle_helpers_.WaitFor(called);
     seen = jobs_;
     Work(thread);
   }

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ftcluster.drafts import FREE_ROWS
 from ftcluster.spec import blocks_for
 from ftcluster.steps import Activations, Row, SampledToken
 from ftops.cuda import CudaOps
@@ -171,7 +172,14 @@ class Runner:
         pairs = zip(rows, histories, strict=True)
         targets = [Target(history, len(history.tokens)) for row, history in pairs if row.samples]
         sampler = Sampler(self._ops, adjusted, self._transfers, self._progressed)
-        queued = sampler.queue(self._run(rows, None).x, targets)
+        if len(targets) < sum(len(row.tokens) for row in rows) <= FREE_ROWS:
+            # Leaving so few tokens out of the last layer would take longer than running them.
+            (sampled,) = self._transfers.upload(sampled_tokens(rows))
+            whole = [row._replace(samples=len(row.tokens)) for row in rows]
+            x = self._run(whole, None).x.index_select(0, sampled)
+        else:
+            x = self._run(rows, None).x
+        queued = sampler.queue(x, targets)
         return sampler.read(targets, self._transfers.download(*queued))
 
     def _run(self, rows: list[Row], activations: Activations | None) -> _Stream:
