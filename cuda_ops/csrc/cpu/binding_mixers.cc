@@ -12,7 +12,7 @@ Cache ToCache(Tensor cache) {
   REQUIRE(kv_heads > 0 && head_size > 0 && head_size % 2 == 0)
       << "the cache must have heads of an even size";
   void* data = Bytes(cache, "cache", {cache.size(0), kinds, kv_heads, kBlockTokens * head_size});
-  return {FloatDtype(cache.dtype(), "cache"), data, kinds, kv_heads, head_size};
+  return {FloatDtype(cache.dtype(), "cache"), data, cache.size(0), kinds, kv_heads, head_size};
 }
 
 const int32_t* RowStarts(Tensor row_starts, int64_t rows, int64_t tokens) {
@@ -47,7 +47,7 @@ void RotateAndStoreOp(Pool& pool, Tensor qkv, Tensor cache_tensor, OptionalTenso
   const auto norm = [&](const OptionalTensor& weight, double eps) {
     return Norm{OptionalFloats(weight, "a head's norm", {size}), nullptr, float(eps), true};
   };
-  const int64_t places = cache_tensor.size(0) * kBlockTokens;
+  const int64_t places = cache.blocks * kBlockTokens;
   RotateAndStore(
       pool, {Floats(qkv, "qkv", {tokens, width}), tokens, width}, cache,
       slots.has_value() ? Indices(*slots, "slots", {tokens}, places) : nullptr,

@@ -108,6 +108,7 @@ struct Norm {
 struct Cache {
   Dtype dtype;
   void* data;
+  int64_t blocks;
   int64_t kinds, kv_heads, head_size;  // with one kind, there are only keys
 };
 

@@ -13,6 +13,7 @@ namespace ftops {
 namespace {
 
 constexpr size_t kRegionBytes = 256 << 20;
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which glibc names only from 2.35
 
 char* Map(size_t bytes, int advice) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -56,6 +57,11 @@ void* MapHugePages(size_t bytes) {
   left -= bytes;
   next += bytes;
   return next - bytes;
+}
+
+void Populate(char* address) {
+  const uintptr_t into_page = reinterpret_cast<uintptr_t>(address) % getpagesize();
+  madvise(address - into_page, 1, kPopulateWrite);
 }
 
 void Unmap(void* pages, size_t bytes) { munmap(pages, bytes); }

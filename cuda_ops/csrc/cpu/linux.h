@@ -18,6 +18,10 @@ void* MapSmallPages(size_t bytes);
 // Consecutive calls get consecutive addresses, so small matrices share a huge page.
 void* MapHugePages(size_t bytes);
 
+// Gives memory to the page at `address`, as a write would. It changes no byte, and does nothing if
+// the page is gone or Linux is older than 5.14.
+void Populate(char* address);
+
 void Unmap(void* pages, size_t bytes);
 
 }  // namespace ftops

@@ -11,6 +11,8 @@ namespace {
 
 // For the last tasks of a job, since waking a thread takes about as long.
 constexpr std::chrono::microseconds kSpin(200);
+// Long enough to bridge the small ops between two products.
+constexpr std::chrono::microseconds kSmallOp(20);
 // Long enough to bridge the Python between two passes, which runs from cold caches.
 constexpr std::chrono::milliseconds kIdle(1);
 // Long enough to bridge a token's trip through the other stages and the coordinator.
@@ -19,6 +21,7 @@ constexpr std::chrono::milliseconds kAwake(50);
 constexpr int64_t kMostAhead = 256 << 10, kAheadStep = 1 << 10;
 // The start of the caller's share, which arrives while it prepares the inputs.
 constexpr int kCallerAhead = 4 << 10;
+constexpr size_t kPageBytes = 4 << 10, kMostUnwritten = 256;
 
 template <class Condition, class Relax>
 bool SpinFor(Condition condition, Relax relax, std::chrono::microseconds limit) {
@@ -99,6 +102,21 @@ void Pool::WillRead(std::span<const char> bytes) {
   expected_bytes_.store(latest_follower_->size(), std::memory_order_relaxed);
 }
 
+void Pool::MayWrite(std::span<char> bytes) {
+  if (helpers_.empty()) return;
+  const std::lock_guard lock(unwritten_mutex_);
+  if (unwritten_.size() < kMostUnwritten) unwritten_.push_back(bytes);
+}
+
+char* Pool::TakeUnwrittenPage() {
+  const std::lock_guard lock(unwritten_mutex_);
+  if (unwritten_.empty()) return nullptr;
+  const std::span<char> bytes = unwritten_.back();
+  unwritten_.pop_back();
+  if (bytes.size() > kPageBytes) unwritten_.push_back(bytes.subspan(kPageBytes));
+  return bytes.data();
+}
+
 void Pool::Serve(int thread) {
   Pin(thread);
   const char* expected = nullptr;
@@ -115,6 +133,8 @@ void Pool::Serve(int thread) {
           [&](int i) { Prefetch(expected + thread * share + fetched + 64 * i); });
     }
     // An idle helper yields, because any other thread has a better use for its core.
+    SpinFor(called, std::this_thread::yield, kSmallOp);
+    for (char* page; !called() && (page = TakeUnwrittenPage());) Populate(page);
     if (!SpinFor(called, std::this_thread::yield, kIdle)) idle_helpers_.WaitFor(called);
     seen = jobs_;
     Work(thread);

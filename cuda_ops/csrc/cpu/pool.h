@@ -45,6 +45,10 @@ class Pool {
   // fetched by idle helpers, since memory would rest during the small ops between two products.
   void WillRead(std::span<const char> bytes);
 
+  // Says that a later step may be the first to write these bytes, so that idle helpers take the
+  // page faults. In a virtual machine, those of a token's KV can take 4% of its time.
+  void MayWrite(std::span<char> bytes);
+
  private:
   static constexpr int64_t kBatchValues = 16384;
 
@@ -71,6 +75,7 @@ class Pool {
   void Run(int64_t tasks, const void* context, Call call);
   void Serve(int thread);
   void Work(int thread);
+  char* TakeUnwrittenPage();
   void KeepAwake(int thread);
   void Pin(int thread) const;
 
@@ -91,6 +96,8 @@ class Pool {
   std::span<const char>* latest_follower_ = nullptr;
   alignas(64) std::atomic<const char*> expected_ = nullptr;
   std::atomic<int64_t> expected_bytes_ = 0;
+  alignas(64) std::mutex unwritten_mutex_;
+  std::vector<std::span<char>> unwritten_;
 
   std::vector<std::thread> helpers_, keepers_;
 };

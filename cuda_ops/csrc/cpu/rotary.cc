@@ -62,6 +62,19 @@ void StoreHead(const float* key, const float* value, const Cache& cache, int64_t
   for (int64_t c = 0; c < size; ++c) values[c * kDepth] = rounded[c];
 }
 
+// Blocks are first used in ascending order. So when a step begins one, the next is due soon.
+template <class Stored>
+void ExpectNextBlock(Pool& pool, const Cache& cache, std::span<const int32_t> slots) {
+  int64_t next = 0;
+  for (const int32_t slot : slots) {
+    if (slot % kBlockTokens == 0) next = std::max<int64_t>(next, slot / kBlockTokens + 1);
+  }
+  if (next == 0 || next == cache.blocks) return;
+  const Pages<Stored> pages(cache, 0);
+  const auto start = [&](int64_t block) { return reinterpret_cast<char*>(pages.Keys(block)); };
+  pool.MayWrite({start(next), start(next + 1)});
+}
+
 }  // namespace
 
 void Angles(Pool& pool, const int32_t* positions, const int32_t* tables, int64_t tokens,
@@ -99,7 +112,8 @@ void RotateAndStore(Pool& pool, Rows qkv, const Cache& cache, const int32_t* slo
     }
     StoreHead<Stored>(key, value, cache, kv_head, slots[t]);
   };
-  WithFloatType(cache.dtype, [&](auto stored) {
+  WithFloatType(cache.dtype, [&]<class Stored>(Stored stored) {
+    if (slots) ExpectNextBlock<Stored>(pool, cache, {slots, size_t(qkv.count)});
     pool.Run(CeilDiv(qkv.count, kBlockTokens) * kv_heads, [&](int64_t task) {
       const int64_t first = task / kv_heads * kBlockTokens;
       for (int64_t t = first; t < std::min(first + kBlockTokens, qkv.count); ++t) {

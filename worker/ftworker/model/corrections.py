@@ -28,8 +28,9 @@ class Corrections:
         self._ops, self._transfers = ops, transfers
         unit = ops.constant(torch.full([width], math.sqrt(_SHARPNESS / width)))
         self._to_key = Norm(unit, None, 1e-6, rms=True)
-        keys = torch.empty(KEPT_ERRORS, width, device=ops.device)
-        errors = torch.empty(KEPT_ERRORS, vocab_size, device=ops.device)
+        # Zeroed now, so that no stream waits for fresh pages.
+        keys = torch.zeros(KEPT_ERRORS, width, device=ops.device)
+        errors = torch.zeros(KEPT_ERRORS, vocab_size, device=ops.device)
         self._examples = Examples(keys, errors, _FLOOR, _GAIN)
         self._slots = list(zip(keys.split(1), errors.split(1), strict=True))
 
