@@ -90,8 +90,7 @@ void Angles(Pool& pool, const int32_t* positions, const int32_t* tables, int64_t
 }
 
 // A task takes one KV head and its queries. So no two threads write to one line of the cache or
-// wait for one fresh page, and a few tokens' heads stay with the thread that `attend` gives them
-// to.
+// wait for one fresh page, and a few tokens' heads stay with the thread that attends to them.
 void RotateAndStore(Pool& pool, Rows qkv, const Cache& cache, const int32_t* slots,
                     const Rotation& rotation, const HeadNorms& norms, float* query) {
   const int64_t size = cache.head_size, kv_heads = cache.kv_heads;
