@@ -21,8 +21,8 @@ endfunction()
 
 add_cpu_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c -mprfchw) # Haswell skips PREFETCHW
+  set(avx512 -mfma -mprfchw -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   add_cpu_kernels(avx512vnni ${avx512})
   add_cpu_kernels(avx512 ${avx512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")

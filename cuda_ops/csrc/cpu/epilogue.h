@@ -15,7 +15,7 @@ struct Outputs {
     for (int r = 0; r < rows; ++r) {
       const int64_t at = (token + r) * epilogue.stride + panel * width;
       for (int c = 0; c < width; c += kLineFloats) {
-        Prefetch(out + at + c);
+        PrefetchToWrite(out + at + c);
         if (epilogue.residual) Prefetch(epilogue.residual + at + c);
       }
     }

@@ -25,9 +25,9 @@ struct Product {
 
 inline constexpr int kTileColumns = kTileVecs * kLanes;
 
-template <int kLocality>
+template <int kLocality, bool kToWrite = false>
 [[gnu::always_inline]] inline void Hint(const void* p) {
-  __builtin_prefetch(p, 0, kLocality);
+  __builtin_prefetch(p, kToWrite, kLocality);
   asm volatile("");  // or GCC drops the calls of any function that does nothing but prefetch
 }
 
@@ -37,6 +37,8 @@ inline void PrefetchNear(const void* p) { Hint<3>(p); }
 inline void Prefetch(const void* p) { Hint<2>(p); }
 // Into the first-level cache alone, which leaves the others to the KV cache and the interpreter.
 inline void PrefetchOnce(const void* p) { Hint<0>(p); }
+// Away from any other core that has read it.
+inline void PrefetchToWrite(const void* p) { Hint<3, true>(p); }
 
 // Calls f(0) to f(kCount - 1) with no loop, so that arrays which they index stay in registers.
 template <int kCount, class F>

@@ -66,7 +66,7 @@ class Header {
 
 // The same values, worked out where they are used. That suits a lone tile, which uses each once,
 // and the commonest formats, in which a span is one block and a run is one group.
-template <class Plain>
+template <class Codes, class Plain = Codes::Plain>
 class StoredHeader {
  public:
   static bool Suits(const Scheme& scheme, Shape shape) {
@@ -91,7 +91,8 @@ class StoredHeader {
   auto Factor(int64_t run, int v) const { return Runs<Plain>::Factor(At(factors_, run, v)); }
   Vec Minimum(int64_t group, int v) const {
     const Vec minimum = minimums_[v] * ToFloats(At(offsets_, group, v));
-    return moved_ ? minimum - scales_[v] * ToFloats(At(factors_, group, v)) * moved_ : minimum;
+    if constexpr (!IsCentred(Codes::kBits)) return minimum;
+    return minimum - scales_[v] * ToFloats(At(factors_, group, v)) * moved_;
   }
 
  private:

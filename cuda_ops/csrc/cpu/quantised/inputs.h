@@ -84,6 +84,10 @@ Inputs<Plain> Prepare(Pool& pool, Gemms gemms, int run) {
         values = gathered;
       }
       Token<Plain>& token = *inputs.At(gemm, first, t);
+      // Other cores wrote the next span's inputs, and have read what its place last held.
+      const auto* next = reinterpret_cast<const char*>(&token + gemm.tokens);
+      Unroll<sizeof token / 64>([&](int line) { PrefetchToWrite(next + 64 * line); });
+      Unroll<kSpan / 16>([&](int line) { PrefetchNear(x + first + kSpan + 16 * line); });
       if constexpr (std::same_as<Plain, Half>) {
         std::copy_n(values, length, token.values);
         std::ranges::fill(token.starts, 0);

@@ -8,107 +8,44 @@
 #include "epilogue.h"
 #include "quantised/header.h"
 #include "quantised/inputs.h"
+#include "quantised/readers.h"
 #include "tasks.h"
 
 namespace ftops::quantised {
 namespace {
 
-constexpr int kShortTile = 2;      // rows whose sums and totals all fit in registers
-constexpr int kAheadBytes = 4096;  // how far ahead of their use a few tokens fetch the weights
-// A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
-constexpr bool kFetchesAfar = kLanes == 16;
+constexpr int kShortTile = 2;  // rows whose sums and totals all fit in registers
 
-// Where a tile is in fetching for the second cache. Each of two tiles goes at half the pace.
-struct Afar {
-  void Advance(int64_t bytes) { at += bytes >> halvings; }
-
-  const char* at;
-  int halvings = 0;
-};
-
-// Both readers go down a span. Step gives f the plain values of inputs i onwards, for one step of a
-// tile, and Advance moves on by whole units.
-
-template <class Codes>
-struct PackedReader {
-  using Plain = Codes::Plain;
-
-  template <class F>
-  void Step(int i, F f) const {
-    constexpr int kInputBytes = kTileColumns * sizeof(Plain);
-    constexpr int kVecs = Product<Plain>::kDepth * kInputBytes / sizeof(Vec);
-    const int unit = i / kUnit * kUnitBytes<Codes>;
-    constexpr int kLines = CeilDiv(kUnitBytes<Codes>, 64);
-    const auto line_at = [](int input) { return CeilDiv(input * kLines, kUnit) * 64; };
-    const int from = line_at(i % kUnit);
-    FetchAhead(unit + from, line_at(i % kUnit + Product<Plain>::kDepth) - from);
-    const int first = i % kUnit * kInputBytes / sizeof(Vec);
-    BitVec values[kVecs];
-    Unroll<kVecs>([&](int v) { values[v] = codes.Unpack(at + unit, first + v); });
-    f(reinterpret_cast<const Plain*>(values));
-  }
-  void Advance(int inputs) { Skip(inputs / kUnit * kUnitBytes<Codes>); }
-
-  // Some lines of the header that follows the codes. Memory would rest through the minimums.
-  void FetchHeader(int lines) {
-    FetchAhead(0, 64 * lines);
-    Skip(64 * lines);
-  }
-
-  void FetchAhead(int first, int bytes) const {
-    for (int line = first; line < first + bytes; line += 64) {
-      if (kFetchesAfar) Prefetch(afar.at + line);
-      PrefetchNear(at + kAheadBytes + line);
-    }
-  }
-  void Skip(int bytes) {
-    at += bytes;
-    afar.Advance(bytes);
-  }
-
-  const Codes codes;
-  const char* at;
-  Afar afar;
-};
-
-template <class PlainType>
-struct UnpackedReader {
-  using Plain = PlainType;
-
-  template <class F>
-  void Step(int i, F f) const {
-    f(at + i * kTileColumns);
-  }
-  void Advance(int inputs) { at += inputs * kTileColumns; }
-
-  // A run's share of the next span. In a burst, the hints would hold up the arithmetic.
-  void FetchWithRun() {
-    for (int line = 0; line < lines; ++line, next += 64) PrefetchNear(next);
-  }
-
-  void FetchHeader(int) {}
-
-  const Plain* at;
-  const char* next;
-  int lines;
-};
-
-// How a span of any length is divided, in runs.
+// How a span of any length is divided.
 struct Division {
-  Division(const Layout& layout, int runs, int block_runs, int groups)
-      : runs(runs),
-        block_runs(block_runs),
-        subtracted(layout.subtracts() ? groups : 0),
-        header_lines(CeilDiv(layout.codes / 64, std::max(subtracted, 1))) {}
+  Division(const Layout& layout, int run, int length)
+      : runs(length / run),
+        block_runs(layout.scheme.block / run),
+        blocks(CeilDiv(runs, block_runs)),
+        groups(CeilDiv(length, layout.scheme.group)),
+        header_lines(layout.codes / 64),
+        group_lines(CeilDiv(header_lines, groups)),
+        subtracts(layout.subtracts()) {}
 
-  int runs, block_runs;
-  int subtracted;    // the groups that have a minimum
-  int header_lines;  // to fetch with each of those, or else at once
+  int runs, block_runs, blocks, groups;
+  int header_lines, group_lines;  // to fetch at once, or with each group's minimum
+  bool subtracts;
+};
+
+// The same for a span that StoredHeader suits. Constants spare a few tokens the loops' upkeep. The
+// groups that a short span lacks subtract zeros.
+template <Shape kShape>
+struct OneBlock {
+  static constexpr int block_runs = kSpan / kShape.run, blocks = 1, groups = block_runs;
+  static constexpr int group_lines = CeilDiv(kTileColumns, 16);
+
+  int runs, header_lines;
+  bool subtracts;
 };
 
 // Adds one span to a tile's totals.
 template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
-void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const Division& division,
+void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const auto& division,
               float (*totals)[kTileColumns]) {
   using R = Runs<Plain>;
   using Input = Product<Plain>::Input;
@@ -155,7 +92,7 @@ void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const D
   };
 
   const int64_t runs = division.runs, block_runs = division.block_runs;
-  for (int64_t run = 0, block = 0; run < runs; ++block) {
+  for (int64_t run = 0, block = 0; block < division.blocks; ++block) {
     if constexpr (kShape.is_block) {
       sum_run(run++);
       add_block(block, [&](int r, int v) { return R::Value(tile.sums[r][v]); });
@@ -177,11 +114,11 @@ void Multiply(Reader weights, const auto& header, const Token<Plain>* x, const D
     }
   }
 
-  if (!division.subtracted) return weights.FetchHeader(division.header_lines);
+  if (!division.subtracts) return weights.FetchHeader(division.header_lines);
   Tile<float, kRows> rest;
   rest.Each([&](Vec& sum, int r, int c) { sum = Load(&totals[r][c]); });
-  for (int64_t group = 0; group < division.subtracted; ++group) {
-    weights.FetchHeader(division.header_lines);
+  for (int64_t group = 0; group < division.groups; ++group) {
+    weights.FetchHeader(division.group_lines);
     alignas(64) float minimums[kTileColumns];
     Unroll<kTileVecs>([&](int v) { Store(minimums + v * kLanes, header.Minimum(group, v)); });
     rest.Step(x->sums + group, sizeof(*x) / sizeof(float), [&](int c) { return minimums + c; });
@@ -200,54 +137,38 @@ template <Shape kShape, int kRows, class Reader, class Plain = Reader::Plain>
 // One tile times a panel that StoredHeader suits.
 template <Shape kShape, int kRows, class Codes, class Plain = Codes::Plain>
 [[gnu::noinline, gnu::flatten]] void MultiplySpans(const Codes& codes, const Layout& layout,
-                                                   const char* span, Afar afar,
+                                                   const char* span, const char* far, int halvings,
                                                    const Token<Plain>* x, int64_t stride,
                                                    float (*totals)[kTileColumns]) {
   constexpr int kRuns = kSpan / kShape.run;
+  Afar afar{far, halvings};
+  Unroll<kRows>(
+      [&](int r) { Unroll<kTileVecs>([&](int v) { Store(totals[r] + v * kLanes, Vec{}); }); });
   for (int left = layout.depth / kShape.run; left > 0; left -= kRuns) {
-    const int runs = std::min(left, kRuns);
-    const Division division(layout, runs, kRuns, runs);
+    const OneBlock<kShape> division{std::min(left, kRuns), layout.codes / 64, layout.subtracts()};
     const PackedReader<Codes> weights{codes, span + layout.codes, afar};
-    Multiply<kShape, kRows>(weights, StoredHeader<Plain>(layout, span), x, division, totals);
+    Multiply<kShape, kRows>(weights, StoredHeader<Codes>(layout, span), x, division, totals);
     span += layout.span_bytes;
     afar.Advance(layout.span_bytes);
     x += stride;
   }
 }
 
-// The tokens from `first` on, times one panel.
+// The tokens from `first` on, times a panel of any scheme. Each span serves all tiles in turn.
 template <Shape kShape, class Codes, class Plain = Codes::Plain>
-void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>& inputs,
-                   const Gemm& gemm, int64_t first, int rows, const Outputs& outputs,
-                   float (*totals)[kTileColumns]) {
-  const auto divide = [&](int length) {
-    const Scheme& scheme = layout.scheme;
-    return Division(layout, length / kShape.run, scheme.block / kShape.run,
-                    CeilDiv(length, scheme.group));
-  };
-  const Division whole = divide(kSpan);
+void MultiplyBySpan(const Codes& codes, const Layout& layout, const Inputs<Plain>& inputs,
+                    const Gemm& gemm, int64_t first, int rows, const Outputs& outputs,
+                    float (*totals)[kTileColumns]) {
+  const Division whole(layout, kShape.run, kSpan);
   const int run_lines = CeilDiv(layout.span_bytes, 64 * whole.runs * CeilDiv(rows, kTileRows));
   Header<Plain> header;
   alignas(64) Plain unpacked[kSpan * kTileColumns];
   std::fill_n(totals[0], rows * kTileColumns, 0);
 
   const char* span = layout.Panel(outputs.matrix, outputs.panel);
-  if constexpr (!kShape.is_block && Codes::kBits <= 6) {
-    constexpr int kMostRows = (kFetchesAfar ? 2 : 1) * kTileRows;
-    if (rows <= kMostRows && StoredHeader<Plain>::Suits(layout.scheme, kShape)) {
-      // Two tiles go down the panel in turn, and each fetches half of the next one.
-      Afar afar{span + layout.codes + 2 * kAheadBytes};
-      if (rows > kTileRows) afar = {span + layout.panel_bytes, 1};
-      return ForEachTile(rows, [&](auto height, int r) {
-        const Token<Plain>* x = inputs.At(gemm, 0, first + r);
-        MultiplySpans<kShape, height>(codes, layout, span, afar, x, gemm.tokens, totals + r);
-        afar.Advance(layout.panel_bytes);
-      });
-    }
-  }
   for (int64_t k = 0; k < layout.depth; k += kSpan, span += layout.span_bytes) {
     const int length = layout.Length(k);
-    const Division division = length == kSpan ? whole : divide(length);
+    const Division division = length == kSpan ? whole : Division(layout, kShape.run, length);
     const Token<Plain>* x = inputs.At(gemm, k, first);
     header.template Read<kShape>(layout, span);
     if (rows <= kTileRows) {
@@ -269,6 +190,30 @@ void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>
       }
     });
   }
+}
+
+// The tokens from `first` on, times one panel, in the faster way.
+template <Shape kShape, class Codes, class Plain = Codes::Plain>
+void MultiplyPanel(const Codes& codes, const Layout& layout, const Inputs<Plain>& inputs,
+                   const Gemm& gemm, int64_t first, int rows, const Outputs& outputs,
+                   float (*totals)[kTileColumns]) {
+  if constexpr (!kShape.is_block && Codes::kBits <= 6) {
+    // Each of two tiles unpacks for itself, which pays if that is cheap or hides their fetching.
+    constexpr int kMostRows = (kFetchesAfar || Codes::kBits == 4 ? 2 : 1) * kTileRows;
+    if (rows <= kMostRows && StoredHeader<Codes>::Suits(layout.scheme, kShape)) {
+      outputs.Expect(first, rows);
+      const char* panel = layout.Panel(outputs.matrix, outputs.panel);
+      // Two tiles go down the panel in turn, and each fetches half of the next one.
+      Afar afar{panel + layout.codes + 2 * kAheadBytes};
+      if (rows > kTileRows) afar = {panel + layout.panel_bytes, 1};
+      return ForEachTile(rows, [&](auto height, int r) {
+        MultiplySpans<kShape, height>(codes, layout, panel, afar.at, afar.halvings,
+                                      inputs.At(gemm, 0, first + r), gemm.tokens, totals + r);
+        afar.Advance(layout.panel_bytes);
+      });
+    }
+  }
+  MultiplyBySpan<kShape>(codes, layout, inputs, gemm, first, rows, outputs, totals);
 }
 
 template <Shape kShape, class Codes>

@@ -16,8 +16,9 @@ struct Shape {
 
 // What is taken from the plain codes before they are summed. Codes of five or six bits that count
 // from 0 would overflow a 16-bit sum, so their middle is taken, and the minimums make up for it.
+constexpr bool IsCentred(int bits) { return bits == 5 || bits == 6; }
 inline int Centre(const Scheme& scheme) {
-  return scheme.bits == 5 || scheme.bits == 6 ? 1 << (scheme.bits - 1) : scheme.zero;
+  return IsCentred(scheme.bits) ? 1 << (scheme.bits - 1) : scheme.zero;
 }
 
 // Calls f.operator()<shape>().
