@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ftcluster.errors import UserError
+from ftcluster.formats import ROUNDED
 from ftops.cases import CASES
 from ftops.check import check
 from ftops.cpu import CpuOps
@@ -76,6 +77,18 @@ def test_a_row_of_quantised_linear_is_the_same_in_any_batch_and_near_the_exact_o
     assert errors.mean() < 0.008  # rounding 256 normal values to int8 errs by 0.7%
     x[1, 700] = torch.nan
     assert ops.linear(x[:3], plain, torch.float32).isnan().sum(1).tolist() == [0, 2 * 83, 0]
+
+
+@pytest.mark.parametrize("inputs", [96, 576, 600])
+@pytest.mark.parametrize("format", ROUNDED)
+def test_a_row_that_ends_within_a_block_is_the_same_in_any_batch(ops, format, inputs):
+    given = Inputs(ops, torch.bfloat16)
+    source = ops.round_to(ROUNDED[format], given.host(83, inputs).bfloat16() + 1)
+    matrix, x = ops.pack([Rows(source)], torch.bfloat16), given.floats(30, inputs)
+    whole = ops.linear(x, matrix, torch.float32)
+    for size in range(1, 14):
+        parts = [ops.linear(rows, matrix, torch.float32) for rows in x.split(size)]
+        assert torch.equal(torch.cat(parts), whole)
 
 
 @pytest.mark.parametrize("window", [0, 100])
