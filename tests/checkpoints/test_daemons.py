@@ -79,11 +79,10 @@ def test_four_coordinators_and_eight_workers_fetch_a_gated_model_once(hub, llama
 
         for cluster in clusters:
             cluster.wait_ready(stages=2)
-            assert_close(greedy(cluster, PROMPT, 6), reference_greedy(llama, PROMPT, 6))
-            cluster.wait_until(lambda status: all(w.tokens_computed for w in status.workers))
             ends = [["embed_tokens"], ["model.norm", "lm_head"]]
             for worker, parts in zip(cluster.stages(), ends, strict=True):
                 parts += [f"layers.{worker.first_layer + n}." for n in range(worker.layer_count)]
                 own = sum(size for name, size in sizes.items() if any(p in name for p in parts))
                 assert worker.weight_bytes_received == own
+            assert_close(greedy(cluster, PROMPT, 6), reference_greedy(llama, PROMPT, 6))
     assert hub.weight_downloads() == dict.fromkeys(shards, 1)

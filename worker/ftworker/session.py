@@ -57,6 +57,7 @@ class Session:
             queue.SimpleQueue()
         )
         self._ended = threading.Event()
+        self._reporting = threading.Lock()  # so that no counter seems to fall
 
     def run(self, membership: MembershipStub, hello: wire.Hello) -> None:
         """Obey the coordinator until the stream ends."""
@@ -178,6 +179,7 @@ class Session:
                 self._weights.fetch(model.manifest, shards_for(model.spec, role), report)
             port = self._rendezvous_port() if order.followers else 0
             prepared = wire.Prepared(epoch=order.epoch, rendezvous_port=port)
+            self._report()  # so that a ready cluster's status has all the bytes that were fetched
             self.send(wire.WorkerMessage(prepared=prepared))
         except Superseded:
             pass
@@ -215,16 +217,17 @@ class Session:
     def _report(self) -> None:
         executor, loaded = self._executor, self._executor.loaded
         stage = loaded.stage if loaded else None
-        heartbeat = wire.Heartbeat(
-            live_sequences=len(stage.live) if stage else 0,
-            weight_bytes_received=self._weights.bytes_received,
-            kv_bytes_received=self._keeper.bytes_received,
-            mirror_bytes=self._keeper.mirror_bytes,
-            load_progress=executor.load_progress,
-            pulse=self._pulse(),
-            **asdict(executor.counters),
-        )
-        self.send(wire.WorkerMessage(heartbeat=heartbeat))
+        with self._reporting:
+            heartbeat = wire.Heartbeat(
+                live_sequences=len(stage.live) if stage else 0,
+                weight_bytes_received=self._weights.bytes_received,
+                kv_bytes_received=self._keeper.bytes_received,
+                mirror_bytes=self._keeper.mirror_bytes,
+                load_progress=executor.load_progress,
+                pulse=self._pulse(),
+                **asdict(executor.counters),
+            )
+            self.send(wire.WorkerMessage(heartbeat=heartbeat))
 
     def _pulse(self) -> wire.Pulse:
         executor, loaded = self._executor, self._executor.loaded
