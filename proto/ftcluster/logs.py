@@ -26,6 +26,7 @@ def setup_logging(program: str) -> None:
     level = logging.getLevelNamesMapping()[_choice("FT_LOG_LEVEL", _LEVELS, "info").upper()]
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # its core writes past our format
     for package in ("ftcluster", "ftcoord", "ftworker", "ftops", program):
         logging.getLogger(package).setLevel(level)
 

@@ -6,11 +6,16 @@ import subprocess
 import sys
 from collections import Counter
 
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster import Cluster
+
 HOSTILE = "a\nforged line\r\x1b[2J\u2028\u202e café"
 
 PROGRAM = f"""
 import logging
 from ftcluster.errors import exit_on_user_error
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster import Cluster
 from ftcluster.logs import setup_logging
 
 with exit_on_user_error("ftcoord"):
@@ -78,3 +83,13 @@ def test_an_unknown_level_is_refused_with_the_choices():
     result = run(FT_LOG_LEVEL="loud")
     assert result.returncode == 2
     assert "FT_LOG_LEVEL is 'loud': set it to one of debug, info, warning, error" in result.stderr
+
+
+def test_a_workers_log_stays_json_when_its_coordinator_stops(tmp_path):
+    model = tiny_checkpoint("llama", tmp_path / "model")
+    with Cluster(tmp_path, model, workers=1, env={"FT_LOG_FORMAT": "json"}) as cluster:
+        cluster.coordinator.terminate()
+        cluster.coordinator.wait()
+        cluster.restart_coordinator()
+        lines = cluster.workers["w0"].log.splitlines()
+    assert {json.loads(line)["program"] for line in lines} == {"ftworker"}
