@@ -130,7 +130,9 @@ for dtype in _DTYPES:
     _add(scenarios.experts, dtype, tokens=1, count=40, active=7, renormalise=False)
     _add(scenarios.experts, dtype, tokens=9, activation="clamped_silu", bias=True)
     _add(scenarios.experts, dtype, tokens=11, count=12, active=3, groups=(4, 2), sigmoid=True)
-    _add(scenarios.experts, dtype, tokens=120, count=4, skew=3.0, hidden=20, size=9)
+    _add(scenarios.experts, dtype, dtype == _BF16, tokens=120, count=4, skew=3.0, hidden=20, size=9)
+    _add(scenarios.experts, dtype, tokens=70, count=3, hidden=200, size=136, bias=True)
+    _add(scenarios.experts, dtype, tokens=70, count=3, formats="int8", hidden=150, size=70)
     _add(scenarios.experts, dtype, tokens=5, formats="int8", hidden=70)
     for tokens in (0, 1, 23):
         _add(
@@ -190,8 +192,15 @@ for dtype in _DTYPES:
     _add(scenarios.attend, dtype, dtype == _BF16, rows=mixed, heads=4, sinks=True, growth=0.3)
     _add(scenarios.attend, dtype, rows=[(0, 70), (601, 1)], heads=3, sinks=True, window=20)
     _add(scenarios.attend, dtype, rows=[(400, 2)], sinks=True)  # in one of several splits
+    _add(scenarios.attend, dtype, dtype == _BF16, rows=[(70, 1), (5, 3)], head_size=328)
     _add(scenarios.attend, dtype, rows=[(70, 1), (5, 13)], kv_heads=2, head_size=328)
     _add(scenarios.attend, dtype, dtype == _BF16, rows=[(150, 1)], head_size=576, latent=512)
+    _add(scenarios.attend, dtype, dtype == _BF16, rows=[(70, 1), (0, 19)], head_size=256)
+    _add(scenarios.attend, dtype, rows=[(170, 3), (0, 21)], heads=5, head_size=288, latent=256)
+    _add(scenarios.attend, dtype, rows=[(90, 2)], heads=3, head_size=392, latent=136)
+    _add(scenarios.attend, dtype, rows=[(20, 2)], heads=1, head_size=640)
+    for limit in ({"window": 50}, {"span": 30}, {"sinks": True, "growth": 0.3}, {"alibi": True}):
+        _add(scenarios.attend, dtype, rows=[(0, 37), (270, 1)], heads=2, head_size=136, **limit)
     _add(scenarios.attend, dtype, rows=[(300, 1), (0, 19)], heads=5, head_size=48, latent=40)
     _add(scenarios.attend, dtype, rows=mixed, heads=3, head_size=26, latent=20)
 
@@ -199,6 +208,7 @@ _add(scenarios.delta_rule, small=True, steps=[(2, 1), (1, 3)])
 _add(scenarios.delta_rule, steps=[(9, 0, 1), (1, 2, 0), (0, 1, 5)], heads=3, tiled=True, width=2)
 _add(scenarios.delta_rule, steps=[(3,), (1,)], key_heads=1, heads=1, key_size=200, value_size=131)
 _add(scenarios.delta_rule, steps=[(4,), (0,)], width=1)
+_add(scenarios.delta_rule, steps=[(2, 1), (150, 33), (1, 1)], value_size=40)  # several runs
 _add(scenarios.experts, tokens=2, count=1024, active=9, hidden=8, size=8, groups=(8, 3))
 
 for name in (*FORMATS, *ROUNDED):
@@ -214,7 +224,7 @@ for name in (*FORMATS, *ROUNDED):
             (quick, 1, 40, short),
             (quick, 9, 17, short),
             (False, 2, 67, long),
-            (False, 70, 35, short),
+            (quick and name == "Q4_K", 70, 35, short),
         ):
             _add(
                 scenarios.linear_quantised,
@@ -229,12 +239,17 @@ for name in (*FORMATS, *ROUNDED):
     size = {"formats": name, "count": 3, "hidden": short, "size": short, "activation": "tanh"}
     _add(scenarios.experts, _BF16, name == "Q4_K", **size, tokens=2)
     _add(scenarios.experts, _F16, **size, tokens=10)
+    _add(scenarios.experts, _BF16, **size, tokens=40)
     size = {"formats": name, "outputs": 19, "inputs": 512}
     _add(scenarios.linear_quantised, _F16, **size, tokens=0)
     _add(scenarios.linear_quantised, _F16, **size, tokens=35, residual=True)
     _add(scenarios.linear_quantised, _F32, **size, tokens=8, extreme=True)
     size["formats"] = f"{name}+{name}"
     _add(scenarios.linear_quantised, _BF16, **size, tokens=3, gated=True)
+for name in ("Q4_K", "Q6_K", "gptq-16"):  # several blocks, whose warps each reuse their stages
+    for tokens in (3, 20, 70):
+        size = {"formats": f"{name}+{name}", "tokens": tokens, "outputs": 75, "inputs": 6400}
+        _add(scenarios.linear_quantised, _BF16, **size, gated=True)
 for dtype in _DTYPES:
     for tokens in (1, 20):
         size = {"tokens": tokens, "outputs": 21, "inputs": 256}

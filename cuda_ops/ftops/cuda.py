@@ -26,7 +26,7 @@ from ftops.cuda_matrix import DensePiece, Epilogue, store_dense
 from ftops.cuda_mixture import Experts
 from ftops.cuda_products import Product, size_of
 from ftops.cuda_prompts import Prompts
-from ftops.cuda_quantised import QuantisedPiece, store_quantised
+from ftops.cuda_quantised import GpuPiece, QuantisedPiece, store_quantised
 from ftops.cuda_timing import ChoiceFile, GpuStopwatch
 from ftops.matrix import Dense, Matrix, Piece, Rows
 from ftops.ops import (
@@ -141,7 +141,7 @@ class CudaOps(Ops):
         (piece,) = table.pieces
         if isinstance(piece, QuantisedPiece):
             out = self._new(torch.float32, len(ids), piece.columns)
-            self._kernels.expand(out, ids, piece.planes)
+            self._kernels.expand(out, ids, piece.panels)
             return out[:, : table.inputs].contiguous()
         assert isinstance(piece, DensePiece)
         out = self._new(torch.float32, len(ids), table.inputs)
@@ -189,7 +189,9 @@ class CudaOps(Ops):
             first, dtype, epilogue._replace(residual=residual, residual_scale=residual_scale)
         )
 
-    def _multiply(self, x: Tensor, piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
+    def _multiply(
+        self, x: Tensor, piece: GpuPiece, dtype: torch.dtype, epilogue: Epilogue
+    ) -> Tensor:
         given = dtype if dtype == x.dtype else torch.float32
         product = Product(self._kernels, piece, x, given, epilogue)
         return product.run(self.tuner.choose(product, size_of(len(x)))).to(dtype)

@@ -19,6 +19,7 @@ from ftops.tuning import Problem, Variant
 _PLAIN = Variant("plain_attention", 256)
 _FINE, _MIDDLE, _COARSE = (Variant("flash", keys) for keys in (128, 512, 2048))
 
+_WIDEST_KEY, _WIDEST_VALUE = 576, 512
 _MOST_SPLITS = 32
 _MOST_PARTIALS = 1 << 24  # values. So many queries fill a card with fewer splits.
 
@@ -72,7 +73,8 @@ class PagedAttention(Problem[Size]):
     @property
     def suits_tensor_cores(self) -> bool:
         whole_pieces = self.query.shape[2] % 8 == 0 and self.value_size % 8 == 0
-        return whole_pieces and self.query.dtype != torch.float32
+        fits = self.query.shape[2] <= _WIDEST_KEY and self.value_size <= _WIDEST_VALUE
+        return whole_pieces and fits and self.query.dtype != torch.float32
 
     def variants(self, size: Size) -> list[Variant]:
         if not self.suits_tensor_cores:

@@ -29,29 +29,26 @@ def on_host(piece: Piece) -> Piece:
         return {name: value.cpu() for name, value in values.items() if isinstance(value, Tensor)}
 
     if isinstance(piece, QuantisedPiece):
-        planes = piece.planes._replace(**moved(piece.planes._asdict()))
-        piece = replace(piece, data=planes.codes, planes=planes)
+        panels = piece.panels._replace(**moved(piece.panels._asdict()))
+        piece = replace(piece, data=panels.codes, panels=panels)
     return replace(piece, **moved({each.name: getattr(piece, each.name) for each in fields(piece)}))
 
 
 def stack_pieces(pieces: Sequence[Piece], device: torch.device) -> Piece:
-    def along(axis: int, tensors: Sequence[Tensor | None]) -> Any:
+    def joined(tensors: Sequence[Tensor | None]) -> Any:
         present = [tensor for tensor in tensors if tensor is not None]
-        return torch.cat(_evened(present), axis).to(device) if present else None
+        return torch.cat(_evened(present)).to(device) if present else None
 
-    data, bias = along(0, [p.data for p in pieces]), along(0, [p.bias for p in pieces])
+    data, bias = joined([p.data for p in pieces]), joined([p.bias for p in pieces])
     if dense := [piece for piece in pieces if isinstance(piece, DensePiece)]:
-        return replace(dense[0], data=data, bias=bias, scales=along(0, [p.scales for p in dense]))
+        return replace(dense[0], data=data, bias=bias, scales=joined([p.scales for p in dense]))
 
     quantised = [piece for piece in pieces if isinstance(piece, QuantisedPiece)]
-    first = quantised[0]
-    by_input = {
-        name: along(1, [getattr(piece.planes, name) for piece in quantised])
-        for name in ("scales", "minimums", "factors", "offsets")
-    }
-    planes = first.planes._replace(codes=data, table=along(0, [first.planes.table]), **by_input)
-    order = along(0, [p.order.long()[None] for p in quantised if p.order is not None])
-    return replace(first, data=data, bias=bias, planes=planes, order=order)
+    first, headers = quantised[0], joined([p.panels.headers for p in quantised])
+    panels = first.panels._replace(codes=data, headers=headers, table=joined([first.panels.table]))
+    order = joined([p.order.long()[None] for p in quantised if p.order is not None])
+    rows = len(pieces) * first.rows
+    return replace(first, data=data, bias=bias, rows=rows, panels=panels, order=order)
 
 
 def _evened(tensors: list[Tensor]) -> list[Tensor]:

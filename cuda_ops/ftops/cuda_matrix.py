@@ -62,6 +62,10 @@ class DensePiece(Piece):
     scales: Tensor | None = None  # if data is int8
     channels: Channels | None = None
 
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
     def prepare(self, x: Tensor, model: torch.dtype) -> Tensor:
         """x as the kernels take it. int8 meets it on the tensor cores, which take no float32."""
         dtype = self.data.dtype

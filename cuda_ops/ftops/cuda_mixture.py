@@ -9,8 +9,8 @@ from tvm_ffi import Module
 
 from ftops.cuda_experts import Tiles
 from ftops.cuda_matrix import DensePiece, Epilogue, empty
-from ftops.cuda_products import FEW_ROWS, QUANTISED_FEW_ROWS, describe, expand, sizes_up_to
-from ftops.cuda_quantised import QuantisedPiece
+from ftops.cuda_products import describe, expand, multiply_into, sizes_up_to, variant_for
+from ftops.cuda_quantised import GpuPiece
 from ftops.matrix import Piece
 from ftops.ops import Mixture
 from ftops.tuning import Problem, Variant
@@ -41,13 +41,13 @@ class Experts(Problem[int]):
         gate = self.mixture.up.pieces[0]
         if self.x.dtype == torch.float32 and gate.data.dtype != torch.int8:
             return (_PLAIN,)
-        narrow, wide = (Variant(_kernel_for(gate), pairs) for pairs in (8, 32))
+        narrow, middle, wide = (variant_for(gate, pairs) for pairs in (8, 32, 64))
         pairs_each = size * self.mixture.routing.active / self.mixture.up.count
         if size <= 8:  # no expert has more than a narrow tile of pairs
             return (narrow,)
-        if pairs_each <= 6:  # a wide tile would multiply mostly padding
-            return narrow, wide
-        return (wide, narrow) if pairs_each <= 32 else (wide,)
+        if pairs_each <= 6:  # a wider tile would multiply mostly padding
+            return narrow, middle
+        return (middle, narrow, wide) if pairs_each <= 16 else (wide, middle)
 
     def sizes(self, largest: int) -> list[int]:
         return sizes_up_to(largest)
@@ -69,8 +69,9 @@ class Experts(Problem[int]):
         kernels.sort_pairs(pairs, tiles, chosen, count, size)
 
         def multiply(x: Tensor, piece: Piece, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
+            assert isinstance(piece, GpuPiece)
             out = empty(x, dtype, len(chosen), piece.outputs)
-            own = Tiles(tiles, pairs, rows=len(piece.data) // count)
+            own = Tiles(tiles, pairs, rows=piece.rows // count)
             self._multiply(out, x, piece, chosen, own, epilogue, variant)
             return out
 
@@ -86,7 +87,7 @@ class Experts(Problem[int]):
         self,
         out: Tensor,
         x: Tensor,
-        piece: Piece,
+        piece: GpuPiece,
         chosen: Tensor,
         tiles: Tiles,
         epilogue: Epilogue,
@@ -94,19 +95,12 @@ class Experts(Problem[int]):
     ) -> None:
         """`out` has a row for each pair. x has one for each token, or for each pair too."""
         kernels = self.kernels
-        assert isinstance(piece, DensePiece | QuantisedPiece)
         x = piece.prepare(x, x.dtype) if isinstance(piece, DensePiece) else piece.prepare(x, chosen)
-        plain = variant == _PLAIN or x.dtype == torch.float32 or _kernel_for(piece) in self.wrong
-        if isinstance(piece, DensePiece) and plain:
-            kernels.plain_stack(out, x, piece.data, piece.scales, epilogue, tiles)
+        is_wrong = variant_for(piece, variant.shape).kernel in self.wrong
+        if not (variant == _PLAIN or x.dtype == torch.float32 or is_wrong):
+            multiply_into(kernels, out, x, piece, epilogue, tiles, variant.shape)
         elif isinstance(piece, DensePiece):
-            kernels.linear(out, x, piece.data, piece.scales, epilogue, tiles, variant.shape)
-        elif plain:
-            weights = expand(kernels, piece, x.dtype, 0, len(piece.data))
-            kernels.plain_stack(out, x, weights, None, epilogue, tiles)
+            kernels.plain_stack(out, x, piece.data, piece.scales, epilogue, tiles)
         else:
-            kernels.quantised_linear(out, x, piece.planes, epilogue, tiles, variant.shape)
-
-
-def _kernel_for(piece: Piece) -> str:
-    return QUANTISED_FEW_ROWS if isinstance(piece, QuantisedPiece) else FEW_ROWS
+            weights = expand(kernels, piece, x.dtype, 0, piece.rows)
+            kernels.plain_stack(out, x, weights, None, epilogue, tiles)

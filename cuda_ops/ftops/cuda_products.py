@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from tvm_ffi import Module
 
-from ftops.cuda_experts import NO_TILES
+from ftops.cuda_experts import NO_TILES, Tiles
 from ftops.cuda_matrix import DensePiece, Epilogue, empty
-from ftops.cuda_quantised import QuantisedPiece
+from ftops.cuda_quantised import GpuPiece, QuantisedPiece
 from ftops.matrix import Piece
 from ftops.tuning import Problem, Variant
 
@@ -19,10 +19,19 @@ CUBLAS = Variant("cublas")
 
 # A launch shape is the tokens of a block. Each block of a few-row kernel reads all of its tokens'
 # x, which soon rivals the reading of the weights. But cuBLAS needs narrow weights expanded first.
-FEW_ROWS, QUANTISED_FEW_ROWS = "few_rows", "quantised_few_rows"
-_FEW_8, _FEW_16, _FEW_32 = (Variant(FEW_ROWS, tokens) for tokens in (8, 16, 32))
-_CODES_8, _CODES_32 = (Variant(QUANTISED_FEW_ROWS, tokens) for tokens in (8, 32))
-_TILED_64, _TILED_128 = (Variant("tiled_int8", tokens) for tokens in (64, 128))
+_MOST_FEW_ROWS = 32
+
+
+def variant_for(piece: Piece, tokens: int) -> Variant:
+    """The kernel of ours whose blocks take so many tokens."""
+    kernel = "few_rows" if tokens <= _MOST_FEW_ROWS else "tiled"
+    return Variant(f"quantised_{kernel}" if isinstance(piece, QuantisedPiece) else kernel, tokens)
+
+
+_FEW_8, _FEW_16, _FEW_32 = (Variant("few_rows", tokens) for tokens in (8, 16, 32))
+_CODES_8, _CODES_32 = (Variant("quantised_few_rows", tokens) for tokens in (8, 32))
+_TILED_64, _TILED_128 = (Variant("tiled", tokens) for tokens in (64, 128))
+_CODES_64 = Variant("quantised_tiled", 64)
 
 # By the most tokens. Steps of 1 to 8 are one size, and read each weight once.
 _FOR_16_BITS = {
@@ -42,8 +51,10 @@ _FOR_INT8 = {
 _FOR_CODES = {
     8: (_CODES_8, CUBLAS),
     16: (_CODES_32, _CODES_8, CUBLAS),
-    64: (_CODES_32, CUBLAS),
-    256: (CUBLAS, _CODES_32),
+    32: (_CODES_32, _CODES_64, CUBLAS),
+    64: (_CODES_64, _CODES_32, CUBLAS),
+    256: (_CODES_64, CUBLAS, _CODES_32),
+    512: (CUBLAS, _CODES_64),
 }
 
 _SIZES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048)
@@ -64,9 +75,9 @@ def describe(piece: Piece) -> str:
     gated = " gated" if piece.gated else ""
     if not isinstance(piece, QuantisedPiece):
         return f"{len(piece.data)}x{piece.data.shape[1]}{gated} {piece.data.dtype}"
-    planes, bits = piece.planes, piece.data.shape[2] // 4
-    kind = "float" if planes.is_float else "int" if planes.table is None else "table"
-    return f"{len(piece.data)}x{piece.columns}{gated} {kind}{bits}/{planes.group}/{planes.block}"
+    panels, bits = piece.panels, piece.data.shape[2]
+    kind = "float" if panels.is_float else "int" if panels.table is None else "table"
+    return f"{piece.rows}x{piece.columns}{gated} {kind}{bits}/{panels.group}/{panels.block}"
 
 
 def expand(kernels: Module, piece: Piece, dtype: torch.dtype, first: int, end: int) -> Tensor:
@@ -74,7 +85,7 @@ def expand(kernels: Module, piece: Piece, dtype: torch.dtype, first: int, end: i
     if isinstance(piece, QuantisedPiece):
         weights = empty(piece.data, dtype, end - first, piece.columns)
         rows = torch.arange(first, end, dtype=torch.int32, device=weights.device) if first else None
-        kernels.expand(weights, rows, piece.planes)
+        kernels.expand(weights, rows, piece.panels)
         return weights
     assert isinstance(piece, DensePiece) and piece.scales is not None
     weights = empty(piece.data, dtype, end - first, piece.data.shape[1])
@@ -82,10 +93,29 @@ def expand(kernels: Module, piece: Piece, dtype: torch.dtype, first: int, end: i
     return weights
 
 
+def multiply_into(
+    kernels: Module,
+    out: Tensor,
+    x: Tensor,
+    piece: GpuPiece,
+    epilogue: Epilogue,
+    tiles: Tiles,
+    tokens: int,
+) -> None:
+    """By the kernel that `variant_for` names."""
+    few = tokens <= _MOST_FEW_ROWS
+    if isinstance(piece, QuantisedPiece):
+        kernel = kernels.quantised_linear if few else kernels.quantised_tiled_linear
+        kernel(out, x, piece.panels, epilogue, tiles, tokens)
+    else:
+        kernel = kernels.linear if few else kernels.tiled_linear
+        kernel(out, x, piece.data, piece.scales, epilogue, tiles, tokens)
+
+
 @dataclass
 class Product(Problem[int]):
     kernels: Module
-    piece: Piece
+    piece: GpuPiece
     x: Tensor  # as the piece has prepared it
     dtype: torch.dtype  # of the result: that of x, or float32
     epilogue: Epilogue
@@ -121,20 +151,12 @@ class Product(Problem[int]):
     def run(self, variant: Variant) -> Tensor:
         if variant == CUBLAS:
             return self._by_cublas()
-        piece, x, epilogue = self.piece, self.x, self.epilogue
-        out = empty(x, self.dtype, len(x), piece.outputs)
-        if isinstance(piece, QuantisedPiece):
-            self.kernels.quantised_linear(out, x, piece.planes, epilogue, NO_TILES, variant.shape)
-            return out
-        assert isinstance(piece, DensePiece)
-        if variant.kernel == FEW_ROWS:
-            self.kernels.linear(out, x, piece.data, piece.scales, epilogue, NO_TILES, variant.shape)
-        else:
-            self.kernels.tiled_linear(out, x, piece.data, piece.scales, epilogue, variant.shape)
+        out = empty(self.x, self.dtype, len(self.x), self.piece.outputs)
+        multiply_into(self.kernels, out, self.x, self.piece, self.epilogue, NO_TILES, variant.shape)
         return out
 
     def _by_cublas(self) -> Tensor:
-        x, rows, outputs = self.x, len(self.piece.data), self.piece.outputs
+        x, rows, outputs = self.x, self.piece.rows, self.piece.outputs
         sums = empty(x, self.dtype, len(x), rows)
         mm = torch.mm if self.dtype == x.dtype else partial(torch.mm, out_dtype=self.dtype)
         if self.piece.data.is_floating_point():

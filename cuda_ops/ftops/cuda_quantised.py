@@ -1,6 +1,7 @@
 """How a quantised matrix is stored on a GPU. csrc/cuda/codes.cuh describes the layout."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -8,33 +9,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from ftcluster.formats import Quantised
-from ftops.cuda_matrix import padded
+from ftops.cuda_matrix import DensePiece, padded
 from ftops.matrix import Piece, host_planes
 
 SLAB = 128  # inputs
 
+_PANEL = 32  # rows
+_HEADER = 2 * SLAB  # inputs
+_SCALE_TYPES = ("float32", "float16", "bfloat16", "exponent")
 _CHUNK_CODES = 1 << 24  # packed at a time, so that loading needs little more than the weights
 
 
-class Planes(NamedTuple):
+class Panels(NamedTuple):
     """As csrc/cuda/kernels.h takes them."""
 
     codes: Tensor
-    scales: Tensor | None
-    minimums: Tensor | None
-    factors: Tensor | None
-    offsets: Tensor | None
+    headers: Tensor
     table: Tensor | None
+    minimums: int
+    factors: int
+    offsets: int
+    scale_type: int
     zero: int
     group: int
     block: int
     is_float: bool
     nibbles: bool
+    outputs: int
+    gated: bool
 
 
 @dataclass(frozen=True)
 class QuantisedPiece(Piece):
-    planes: Planes
+    rows: int  # of all the matrices of a stack
+    panels: Panels
     order: Tensor | None  # the input of each column, where the one after the last is zero
 
     @property
@@ -52,55 +60,81 @@ class QuantisedPiece(Piece):
         return by_pair.gather(1, self.order.index_select(0, chosen))
 
 
+GpuPiece = DensePiece | QuantisedPiece
+
+
 def store_quantised(
     source: Quantised, bias: Tensor | None, gated: bool, device: torch.device
 ) -> QuantisedPiece:
     scheme, (rows, columns) = source.scheme, source.codes.shape
-    padding = -columns % SLAB
-    slabs = (columns + padding) // SLAB
-    codes = torch.zeros(rows, slabs, 4 * scheme.bits, dtype=torch.int32, device=device)
-    step = max(1, _CHUNK_CODES // columns)
-    for start in range(0, rows, step):
-        chunk = torch.from_numpy(source.codes[start : start + step]).to(device)
+    outputs, padding = rows // 2 if gated else rows, -columns % SLAB
+    stored = _stored_rows(outputs, gated)
+    host_codes = torch.from_numpy(source.codes)
+    shape = len(stored), (columns + padding) // SLAB, scheme.bits, 4 * _PANEL
+    codes = torch.zeros(shape, dtype=torch.int32, device=device)
+    step = max(1, _CHUNK_CODES // (_PANEL * columns))
+    for start in range(0, len(stored), step):
+        chunk = host_codes[stored[start : start + step]].to(device)
         codes[start : start + step] = _pack(functional.pad(chunk, (0, padding)), scheme.bits)
 
-    def by_input(plane: Tensor | None, inputs_each: int) -> Tensor | None:
-        if plane is None:
-            return None
-        plane = plane.view(torch.int8) if plane.dtype == torch.uint8 else plane
-        missing = -(-slabs * SLAB // inputs_each) - plane.shape[1]
-        return functional.pad(plane.to(device), (0, missing)).T.contiguous()
-
-    _, scales, minimums, factors, offsets = host_planes(source)
+    headers, starts = _headers(source, stored)
     table = torch.tensor(scheme.table, dtype=torch.int8).to(device) if scheme.table else None
-    planes = Planes(
+    panels = Panels(
         codes,
-        by_input(scales, scheme.block),
-        by_input(minimums, scheme.block),
-        by_input(factors, scheme.group),
-        by_input(offsets, scheme.group),
+        headers.to(device),
         table,
+        *starts,
+        scale_type=_SCALE_TYPES.index(scheme.scale_dtype),
         zero=scheme.zero,
         group=scheme.group,
         block=scheme.block,
         is_float=scheme.is_float,
         nibbles=scheme.nibbles,
+        outputs=outputs,
+        gated=gated,
     )
     order = None
     if source.order is not None:
         order = functional.pad(torch.from_numpy(source.order), (0, padding), value=-1)
         order = order.where(order >= 0, source.inputs).to(device)
-    return QuantisedPiece(codes, rows // 2 if gated else rows, gated, bias, planes, order)
+    return QuantisedPiece(codes, outputs, gated, bias, rows, panels, order)
+
+
+def _stored_rows(outputs: int, gated: bool) -> Tensor:
+    """The rows of each panel, as [panels, 8, 4]. The last output's are repeated to fill it."""
+    width = _PANEL // 2 if gated else _PANEL
+    rows = torch.arange(outputs + -outputs % width).clamp(max=outputs - 1).view(-1, width)
+    if gated:
+        rows = torch.cat([rows, outputs + rows], 1)
+    return rows.view(-1, 4, 8).mT
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """[rows, slabs * SLAB] codes as [rows, slabs, 4 * bits] words."""
-    by_lane = codes.int().unflatten(1, (-1, SLAB // 16, 4, 4)).transpose(2, 3).flatten(3)
+    """[panels, 8, 4, slabs * SLAB] codes as [panels, slabs, bits, 128] words."""
+    by_lane = codes.int().unflatten(3, (-1, 4, SLAB // 4))
     planes, lowest = [], 0
     for width in (width for width in (8, 4, 2, 1) if bits & width):
-        values = (by_lane >> lowest & (1 << width) - 1).unflatten(3, (width, 16 // width, 2))
+        values = (by_lane >> lowest & (1 << width) - 1).unflatten(5, (width, 16 // width, 2))
         places = torch.arange(0, 32, width, dtype=torch.int32, device=codes.device)
-        words = (values << places.view(2, -1).T).sum((4, 5), dtype=torch.int32)
-        planes.append(words.flatten(2))
+        planes.append((values << places.view(2, -1).T).sum((6, 7), dtype=torch.int32))
         lowest += width
-    return torch.cat(planes, 2)
+    return torch.cat(planes, 5).permute(0, 3, 5, 1, 4, 2).flatten(3)
+
+
+def _headers(source: Quantised, stored: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
+    """[panels, headers, bytes], and where the minimums, the factors and the offsets start."""
+    block, group = source.scheme.block, source.scheme.group
+    count = -(-source.codes.shape[1] // _HEADER)
+
+    def as_bytes(plane: Tensor | None, inputs_each: int) -> Tensor:
+        if plane is None:
+            return torch.zeros(len(stored), count, 0, dtype=torch.int8)
+        by_panel = padded(plane, count * _HEADER // inputs_each)[stored.flatten(1)]
+        return by_panel.mT.reshape(len(stored), count, -1).contiguous().view(torch.int8)
+
+    _, *planes = host_planes(source)
+    parts = list(map(as_bytes, planes, (block, block, group, group)))
+    sizes = [part.shape[2] for part in parts]
+    starts = zip(accumulate(sizes), sizes[1:], strict=False)
+    minimums, factors, offsets = (start if size else 0 for start, size in starts)
+    return torch.cat(parts, 2), (minimums, factors, offsets)

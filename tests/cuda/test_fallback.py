@@ -34,7 +34,7 @@ def open_with(builder, emulated_library, monkeypatch, request):
 
 def test_a_card_with_wrong_tensor_cores_serves_the_right_tokens(open_with, tmp_path, caplog):
     device = open_with("warp.cc", "a[m][k] * b[k][n]", "a[m][k] * b[k ^ 1][n]")
-    wrong = ["few_rows", "flash", "quantised_few_rows", "tiled_int8"]
+    wrong = ["few_rows", "flash", "quantised_few_rows", "quantised_tiled", "tiled"]
     assert device.offer.kernels == f"sm_90 (WRONG on this card, not used: {', '.join(wrong)})"
     errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
     assert sorted(message.split()[1] for message in errors) == wrong
@@ -45,8 +45,8 @@ def test_a_card_with_wrong_tensor_cores_serves_the_right_tokens(open_with, tmp_p
 
 
 def test_only_the_wrong_kernel_is_set_aside(open_with):
-    ops = open_with("tiled.cu", "part ? total + ", "part ? total - ").ops
-    assert list(ops.tuner.wrong) == ["tiled_int8"]
+    ops = open_with("tiled.cu", "rows[0], rows[1], pair", "rows[1], rows[0], pair").ops
+    assert list(ops.tuner.wrong) == ["tiled"]
     for case in CASES:
         if case.op == "linear" and case.settings.get("int8") and case.settings["tokens"] == 300:
             case.verify(ops)

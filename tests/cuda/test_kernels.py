@@ -47,6 +47,10 @@ FAULTS = {
         "AwaitCopies<1>();\n    __syncthreads();  // the keys",
         "AwaitCopies<2>();\n    __syncthreads();  // the keys", "values differ",
     ),
+    "no wait for another lane's copy": (
+        "linear_quantised", "quantised.cu", "quantised.cu",
+        "__syncwarp();", "", "values differ",
+    ),
     "a read past the end whose value is unused": (
         "top_k", "sampling.cu", "sampling.cu",
         "min(first + i * step, size - 1)", "min(first + i * step, size)", "heap-buffer-overflow",

@@ -50,9 +50,10 @@ def attend(given, rows, heads=1):
     given.ops.attend(query, sequences.cache, paging, Scoring(1.0))
 
 
-@pytest.mark.parametrize(("format", "bits"), [("float16", 16), ("int8", 8), ("Q4_K", 4)])
+@pytest.mark.parametrize(("format", "bits"), [("float16", 16), ("int8", 8), ("Q4_K", 5.25)])
 @pytest.mark.parametrize("tokens", [1, 2, 5, 8])
 def test_up_to_eight_tokens_read_each_weight_once(card, given, format, bits, tokens):
+    """Q4_K's headers have 0.625 bits for each weight, and are read with both of their slabs."""
     matrix = given.ops.pack([Rows(scenarios.source(given, format, 64, 512))], given.dtype)
     x = given.activations(tokens, 512)
     assert streamed(card, lambda: given.ops.linear(x, matrix, x.dtype)) == 64 * 512 * bits // 8

@@ -40,8 +40,8 @@ endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-ftops_add_library(cuda attention.cu bindings.cc delta_rule.cu experts.cu linear.cu quantised.cu
-                  rotary.cu rows.cu sampling.cu tiled.cu)
+ftops_add_library(cuda attention.cu bindings.cc delta_rule.cu expand.cu experts.cu linear.cu
+                  quantised.cu quantised_tiled.cu rotary.cu rows.cu sampling.cu tiled.cu)
 target_include_directories(ftops_cuda PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set_target_properties(ftops_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 target_link_options(ftops_cuda PRIVATE "LINKER:--exclude-libs,ALL")

@@ -1,6 +1,7 @@
 // Chooses an attention kernel, and merges its splits. attention.cuh has the formula and layouts.
 
 #include "flash_attention.cuh"
+#include "wide_attention.cuh"
 
 namespace ftops::cuda {
 namespace {
@@ -84,11 +85,18 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
   if (c < size) out[index * size + c] = T(total);
 }
 
-template <class T, int kSize, bool kWide = false>
+template <class T, int kSize>
 void LaunchFlash(const Attention<T>& a, int tokens, int splits) {
-  const int tiles = tokens * (a.heads / a.kv_heads) / kTile + a.rows;
-  const dim3 grid(tiles, a.kv_heads * CeilDiv(a.value_size, kSize), splits);
-  Launch(FlashAttentionKernel<T, kSize, kWide>, grid, kAttentionThreads, kFlashBytes<kSize>, a);
+  Launch(FlashAttentionKernel<T, kSize>, GridOfTiles(a, tokens, kTile, splits), kAttentionThreads,
+         kFlashBytes<kSize>, a);
+}
+
+template <class T, class Head>
+void LaunchWide(const Attention<T>& a, int tokens, int splits) {
+  Require(a.head_size <= Head::kKeys && a.value_size <= Head::kValues,
+          "flash attention takes keys of up to 576 channels, and values of up to 512");
+  Launch(WideAttentionKernel<T, Head>, GridOfTiles(a, tokens, kWideTile, splits), kWideThreads,
+         Head::kBytes, a);
 }
 
 template <class T>
@@ -103,7 +111,11 @@ void LaunchSplits(const Attention<T>& a, int tokens, int splits, bool plain) {
   if constexpr (sizeof(T) == 2) {
     if (size <= 64) return LaunchFlash<T, 64>(a, tokens, splits);
     if (size <= 128) return LaunchFlash<T, 128>(a, tokens, splits);
-    return LaunchFlash<T, 128, true>(a, tokens, splits);
+    if (size <= 256) return LaunchWide<T, WideHead<256, 256, false, 4>>(a, tokens, splits);
+    if (a.kinds == 1 && size - a.value_size <= 576 - 512) {
+      return LaunchWide<T, WideHead<576, 512, true, 4>>(a, tokens, splits);
+    }
+    return LaunchWide<T, WideHead<576, 512, false, 2>>(a, tokens, splits);
   }
 }
 

@@ -75,7 +75,7 @@ struct Attention {
   template <class FirstItem>
   __device__ int FindRow(int item, FirstItem first_item) const {
     int count = 0;
-    for (int base = 0; base < rows; base += kAttentionThreads) {
+    for (int base = 0; base < rows; base += blockDim.x) {
       const int row = base + threadIdx.x;
       count += __syncthreads_count(row < rows && first_item(row) <= item);
     }

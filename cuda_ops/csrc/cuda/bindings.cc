@@ -77,7 +77,7 @@ T Argument(const Wrapped<T>& argument, DLDevice device) {
     return Unwrap(argument, device);
   } else if constexpr (std::is_class_v<T>) {
     Fields f(argument, device);
-    if constexpr (std::is_same_v<T, Planes>) return {f, f, f, f, f, f, f, f, f, f, f};
+    if constexpr (std::is_same_v<T, Panels>) return {f, f, f, f, f, f, f, f, f, f, f, f, f, f};
     if constexpr (std::is_same_v<T, Finish>) return {f, f, f, f, f, f, f};
     if constexpr (std::is_same_v<T, Tiles>) return {f, f, f};
   } else {
@@ -112,6 +112,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(tiled_linear, Binding<TiledLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(finish_linear, Binding<FinishLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(dequantize, Binding<Dequantize>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantised_linear, Binding<QuantisedLinear>::Call)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantised_tiled_linear, Binding<QuantisedTiledLinear>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand, Binding<Expand>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(route, Binding<Route>::Call)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(sort_pairs, Binding<SortPairs>::Call)

@@ -1,84 +1,111 @@
 // A quantised matrix on a GPU, which stands for the w of ftcluster.formats.Quantised.
 //
-// Its scales, minimums, factors and offsets are [blocks or groups, rows]. Its codes are [rows,
-// slabs of kSlab inputs]. Four lanes share a slab, and lane t has inputs 4t to 4t + 3 of every 16,
-// as 16 pairs. Their bits are cut into planes of 8, 4, 2 and 1, whichever add up to the width, and
-// a plane of w bits is [lane][w words]. The two codes of a pair lie at the same place in the two
-// halves of a word, so one shift and one mask make an operand for the tensor cores.
+// It is cut into panels of the kRows rows that one block multiplies, and those into slabs of kSlab
+// inputs. Lane 4g + t has rows g, g + 8, g + 16 and g + 24 of a slab, and inputs 32t to 32t + 31 as
+// 16 pairs. So a lane's codes share a scale, and it needs nothing from other lanes.
+//
+// A slab's codes are [bits words][lane][its 4 rows]. The words are planes of 8, 4, 2 and 1 bits,
+// whichever add up to the width. The two codes of a pair lie at the same place in the two halves of
+// a word, so one shift and one mask make an operand for the tensor cores.
+//
+// Two slabs share a header, which has their scales, minimums, factors and offsets in turn, each as
+// [blocks or groups][g][its 4 rows].
 
 #pragma once
 
-#include "common.cuh"
+#include "few_rows.cuh"
 
 namespace ftops::cuda {
 
-constexpr int kSlab = 128, kUnit = 16;
+constexpr int kSlab = 128, kRun = kSlab / 4;  // inputs: of a slab, and of one lane in it
+constexpr int kShortestGroup = kRun / 2;
 
 enum class Values { kIntegers, kTable, kFloat8 };
 
+// In the order of ftops.cuda_quantised._SCALE_TYPES.
+enum class ScaleType { kFloat32, kFloat16, kBFloat16, kExponent };
+
+// Within a group, w = step * T[code] - depth.
+struct Line {
+  float step, depth;
+};
+
 struct Quantised {
-  const uint32_t* codes;
-  const void *scales, *minimums;
-  const int8_t *factors, *offsets, *table;
-  Type scale_type;
-  int rows, slabs, zero;
+  const uint4 *codes, *headers;
+  const int8_t* table;
+  int slabs, header_pieces;
+  int minimums, factors, offsets;
+  ScaleType scale_type;
+  int zero;
   int group_shift, block_shift;  // from an input to its group, and to its block
   bool nibbles;
 
-  __device__ bool subtracts() const { return minimums || offsets; }
+  template <int kBits>
+  __device__ const uint4* CodesOf(int panel, int slab) const {
+    return codes + (int64_t{panel} * slabs + slab) * (kBits * kWarp);
+  }
 
-  // At input k of a row, w = step * T[code] - depth.
-  struct alignas(8) Line {
-    float step, depth;
-  };
-  __device__ Line LineAt(int row, int k) const {
-    const int64_t block = int64_t{k >> block_shift} * rows + row;
-    const int64_t group = int64_t{k >> group_shift} * rows + row;
-    const float scale = Scale(scales, block);
-    int factor = factors ? factors[group] : 1, offset = offsets ? uint8_t(offsets[group]) : 1;
-    if (nibbles) {
-      factor = offset & 15;
-      offset >>= 4;
+  __device__ const uint4* HeaderOf(int panel, int slab) const {
+    return headers + (int64_t{panel} * CeilDiv(slabs, 2) + slab / 2) * header_pieces;
+  }
+
+  // At input k, of the rows that are stored from `place` on. The header may be a copy.
+  template <int kCount>
+  __device__ __forceinline__ void ReadLines(Line (&lines)[kCount], const uint4* header, int place,
+                                            unsigned k) const {
+    const uint8_t* bytes = reinterpret_cast<const uint8_t*>(header);
+    const int block = (k % (2 * kSlab) >> block_shift) * kRows + place;
+    const int group = (k % (2 * kSlab) >> group_shift) * kRows + place;
+    const auto each = [&](auto change) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) change(lines[i], i);
+    };
+
+    const auto scale = ReadScales<kCount>(bytes, block);
+    const auto minimum = minimums ? ReadScales<kCount>(bytes + minimums, block) : scale;
+    each([&](Line& line, int i) { line = {scale.values[i], minimums ? minimum.values[i] : 0.0f}; });
+    if (factors) {
+      const auto factor = Load<kCount>(reinterpret_cast<const int8_t*>(bytes + factors) + group);
+      each([&](Line& line, int i) { line.step *= factor.values[i]; });
     }
-    const float minimum = minimums ? Scale(minimums, block) : offsets ? scale : 0.0f;
-    return {scale * factor, minimum * offset};
+    if (offsets) {
+      auto offset = Load<kCount>(bytes + offsets + group);
+      if (nibbles) {
+        each([&](Line& line, int i) {
+          line.step *= offset.values[i] & 15;
+          offset.values[i] >>= 4;
+        });
+      }
+      each([&](Line& line, int i) { line.depth = minimum.values[i] * offset.values[i]; });
+    }
   }
 
  private:
-  __device__ float Scale(const void* plane, int64_t at) const {
-    if (scale_type == Type::kFloat32) return static_cast<const float*>(plane)[at];
-    if (scale_type == Type::kFloat16) return float(static_cast<const Half*>(plane)[at]);
-    if (scale_type == Type::kBFloat16) return float(static_cast<const BFloat16*>(plane)[at]);
-    const uint32_t e = static_cast<const uint8_t*>(plane)[at];  // for 2^(e - 128)
-    return __uint_as_float(e < 2 ? (e + 1) << 21 : (e - 1) << 23);
+  struct Exponent {  // a byte e, for 2^(e - 128)
+    uint8_t e;
+    __device__ explicit operator float() const {
+      return __uint_as_float(e < 2 ? (e + 1) << 21 : (e - 1) << 23);
+    }
+  };
+
+  template <int kCount>
+  __device__ __forceinline__ Pack<float, kCount> ReadScales(const uint8_t* plane, int at) const {
+    const auto read = [&](auto stored) {
+      const auto pack = Load<kCount>(reinterpret_cast<const decltype(stored)*>(plane) + at);
+      Pack<float, kCount> floats;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) floats.values[i] = float(pack.values[i]);
+      return floats;
+    };
+    if (scale_type == ScaleType::kFloat16) return read(Half());
+    if (scale_type == ScaleType::kBFloat16) return read(BFloat16());
+    return scale_type == ScaleType::kFloat32 ? read(float()) : read(Exponent());
   }
 };
 
-// One lane's share of a slab.
+// The codes of one row that a lane has in a slab.
 template <int kBits>
 struct Share {
-  __device__ __forceinline__ void Read(const uint32_t* slab, int t) {
-#pragma unroll
-    for (int width = 8; width > 0; width /= 2) {
-      if (!(kBits & width)) continue;
-      const int first = kBits & -(2 * width);
-      const uint32_t* own = slab + 4 * first + t * width;
-#pragma unroll
-      for (int i = 0; i < width; i += 4) {
-        if (width >= 4) {
-          const uint4 four = LoadOnce(own + i);
-          words[first + i] = four.x, words[first + i + 1] = four.y;
-          words[first + i + 2] = four.z, words[first + i + 3] = four.w;
-        } else if (width == 2) {
-          const auto two = Load<2>(own);
-          words[first] = two.values[0], words[first + 1] = two.values[1];
-        } else {
-          words[first] = *own;
-        }
-      }
-    }
-  }
-
   // The codes of a pair, in the low bits of each half.
   __device__ __forceinline__ uint32_t Codes(int pair) const {
     uint32_t codes = 0;
@@ -96,13 +123,13 @@ struct Share {
   uint32_t words[kBits];
 };
 
-// Turns a pair of codes into T[code], as a pair of T's. Nothing is rounded.
+// Turns a pair of codes into T[code], as a pair of T's, counting integers from `zero`. Nothing is
+// rounded.
 template <class T, int kBits, Values kValues>
 class Decoder {
  public:
-  __device__ explicit Decoder(const Quantised& matrix)
-      : one_(RoundPair<T>(1, 1)),
-        bias_(Both(kTwoSteps ? 128 - matrix.zero : -kMagic - matrix.zero)) {
+  __device__ Decoder(const Quantised& matrix, int zero)
+      : one_(RoundPair<T>(1, 1)), bias_(Both(kTwoSteps ? 128 - zero : -kMagic - zero)) {
     if constexpr (kValues == Values::kTable) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -157,5 +184,47 @@ class Decoder {
   const uint32_t one_, bias_;
   uint32_t low_bytes_[4], high_bytes_[4];
 };
+
+template <int kWidth, Values kKind = Values::kIntegers>
+struct Codes {
+  static constexpr int kBits = kWidth;
+  static constexpr Values kValues = kKind;
+};
+
+// Calls function(the matrix, its Codes).
+template <class Function>
+void WithMatrix(const Panels& panels, Function function) {
+  const Array& codes = panels.codes;
+  const Quantised matrix{reinterpret_cast<const uint4*>(Data<uint32_t>(codes, 16)),
+                         reinterpret_cast<const uint4*>(Data<int8_t>(panels.headers, 16)),
+                         Data<int8_t>(panels.table),
+                         codes.shape[1],
+                         panels.headers.shape[2] / 16,
+                         panels.minimums,
+                         panels.factors,
+                         panels.offsets,
+                         ScaleType(panels.scale_type),
+                         panels.zero,
+                         __builtin_ctz(panels.group),
+                         __builtin_ctz(panels.block),
+                         panels.nibbles};
+  if (panels.is_float) return function(matrix, Codes<8, Values::kFloat8>());
+  if (matrix.table) return function(matrix, Codes<4, Values::kTable>());
+  switch (codes.shape[2]) {
+    case 2:
+      return function(matrix, Codes<2>());
+    case 3:
+      return function(matrix, Codes<3>());
+    case 4:
+      return function(matrix, Codes<4>());
+    case 5:
+      return function(matrix, Codes<5>());
+    case 6:
+      return function(matrix, Codes<6>());
+    case 8:
+      return function(matrix, Codes<8>());
+  }
+  Require(false, "no CUDA kernel takes codes of this width");
+}
 
 }  // namespace ftops::cuda

@@ -4,15 +4,16 @@
 //   S = decay * S;  S += beta * k (v - Sᵀk)ᵀ;  out = Sᵀq
 //
 // A slot holds the convolution's last inputs, [width - 1][channels], and then each head's Sᵀ,
-// [value_size][key_size]. S's columns do not meet, so a warp keeps one in registers for a whole
-// row.
+// [value_size][key_size]. S's columns do not meet, so eight lanes keep one in registers for a
+// whole row.
 
 #include "common.cuh"
 
 namespace ftops::cuda {
 namespace {
 
-constexpr int kThreads = 128, kMostKeySize = 256;
+constexpr int kThreads = 256;
+constexpr int kRunTokens = 32;  // a block takes so many of a row at a time
 
 struct Sequences {
   float* states;
@@ -33,6 +34,7 @@ struct Row {
   float* state;
 };
 
+// The grid's z axis deals out runs of tokens. Only the first run reads the slot, and so writes it.
 __global__ void __launch_bounds__(kThreads)
     ConvolveKernel(float* out, const float* qkv, Sequences sequences, const float* taps, int width,
                    int channels) {
@@ -43,11 +45,15 @@ __global__ void __launch_bounds__(kThreads)
     if (t >= row.first) return qkv[t * channels + c];
     return row.is_new ? 0.0f : row.state[(kept + t - row.first) * channels + c];
   };
-  for (int64_t t = row.first; t < row.end; ++t) {
-    float sum = 0;
-    for (int i = 0; i < width; ++i) sum += input(t - kept + i) * taps[i * channels + c];
-    out[t * channels + c] = sum / (1 + expf(-sum));
+  const int run = max(kRunTokens, kept);
+  for (int64_t first = row.first + blockIdx.z * run; first < row.end; first += gridDim.z * run) {
+    for (int64_t t = first; t < min(first + run, row.end); ++t) {
+      float sum = 0;
+      for (int i = 0; i < width; ++i) sum += input(t - kept + i) * taps[i * channels + c];
+      out[t * channels + c] = sum / (1 + expf(-sum));
+    }
   }
+  if (blockIdx.z > 0) return;
   for (int i = 0; i < kept; ++i) row.state[i * channels + c] = input(row.end - kept + i);
 }
 
@@ -56,49 +62,103 @@ struct Rule {
   const float *rates, *biases;
 };
 
-__global__ void __launch_bounds__(kThreads)
-    DeltaKernel(float* out, const float* mixed, const float* gates, Sequences sequences, Rule r) {
-  constexpr int kEach = kMostKeySize / kWarp;
-  const Row row(sequences);
-  const int lane = threadIdx.x % kWarp, column = (blockIdx.y * kThreads + threadIdx.x) / kWarp;
-  const int keys = r.key_heads * r.key_size, values = r.heads * r.value_size;
-  if (column >= values || row.first == row.end) return;
-  const int head = column / r.value_size, key_head = (r.first + head) / r.group % r.key_heads;
-  float* const stored = row.state + sequences.state_size - (values - column) * r.key_size;
+constexpr int kColumnLanes = 8, kColumns = kThreads / kColumnLanes;
 
-  float s[kEach], q[kEach], k[kEach];
-  const auto each = [&](auto f) {
+// What a block's columns of one head need of a token, for keys of up to kSize channels.
+template <int kSize>
+struct alignas(16) Token {
+  float q[kSize], k[kSize];  // scaled, with channel c at Place(c)
+  float v[kColumns], decay, beta;
+
+  // A lane has every eighth channel, and finds four of them side by side.
+  __device__ static int Place(int c) { return c / 32 * 32 + c % 8 * 4 + c / 8 % 4; }
+
+  // By one warp.
+  __device__ __forceinline__ void Read(const float* mixed, const float* gates, const Rule& r,
+                                       int head, int first_column) {
+    const int lane = threadIdx.x % kWarp, keys = r.key_heads * r.key_size;
+    const float* own = mixed + (r.first + head) / r.group % r.key_heads * r.key_size;
+    float qs[kSize / kWarp], ks[kSize / kWarp], q_squares = 0, k_squares = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (i * kWarp + lane < r.key_size) f(i, i * kWarp + lane);
+    for (int i = 0; i < kSize / kWarp; ++i) {
+      const int c = i * kWarp + lane;
+      qs[i] = c < r.key_size ? own[c] : 0.0f;
+      ks[i] = c < r.key_size ? own[keys + c] : 0.0f;
+      q_squares += qs[i] * qs[i];
+      k_squares += ks[i] * ks[i];
     }
-  };
-  each([&](int i, int at) { s[i] = row.is_new ? 0.0f : stored[at]; });
+    const int column = min(first_column + lane, r.value_size - 1);
+    const float value = mixed[2 * keys + head * r.value_size + column];
+    const float alpha = gates[r.heads + head] + r.biases[head], strength = gates[head];
+    const float rate = r.rates[head];
 
-  for (int64_t t = row.first; t < row.end; ++t) {
-    const float* token = mixed + t * (2 * keys + values);
-    float q_squares = 0, k_squares = 0, recalled = 0, result = 0;
-    each([&](int i, int at) {
-      q[i] = token[key_head * r.key_size + at];
-      k[i] = token[keys + key_head * r.key_size + at];
-      q_squares += q[i] * q[i];
-      k_squares += k[i] * k[i];
-      recalled += s[i] * k[i];
-    });
     const float q_scale = rsqrtf((WarpReduce(q_squares, Sum()) + 1e-6f) * r.key_size);
     const float k_scale = rsqrtf(WarpReduce(k_squares, Sum()) + 1e-6f);
-    const float* own = gates + 2 * t * r.heads + head;
-    const float alpha = own[r.heads] + r.biases[head], beta = 1 / (1 + expf(-own[0]));
-    const float decay = expf(r.rates[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
-    const float error = token[2 * keys + column] - decay * k_scale * WarpReduce(recalled, Sum());
-    each([&](int i, int) {
-      s[i] = decay * s[i] + beta * error * k_scale * k[i];
-      result += s[i] * q[i];
-    });
-    result = WarpReduce(result, Sum());
-    if (lane == 0) out[t * values + column] = q_scale * result;
+#pragma unroll
+    for (int i = 0; i < kSize / kWarp; ++i) {
+      q[Place(i * kWarp + lane)] = q_scale * qs[i];
+      k[Place(i * kWarp + lane)] = k_scale * ks[i];
+    }
+    v[lane] = value;
+    if (lane > 0) return;
+    decay = expf(rate * (alpha > 20 ? alpha : log1pf(expf(alpha))));
+    beta = 1 / (1 + expf(-strength));
   }
-  each([&](int i, int at) { stored[at] = s[i]; });
+};
+
+// The grid is (rows, heads, a head's columns / kColumns). A block first prepares a run of tokens in
+// shared memory, side by side, which leaves only products to be done in turn.
+template <int kSize>
+__global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 1)
+    DeltaKernel(float* out, const float* mixed, const float* gates, Sequences sequences, Rule r) {
+  constexpr int kEach = kSize / kColumnLanes;
+  const Row row(sequences);
+  if (row.first == row.end) return;
+  const int head = blockIdx.y, first_column = blockIdx.z * kColumns;
+  const int lane = threadIdx.x % kColumnLanes, own = threadIdx.x / kColumnLanes;
+  const int values = r.heads * r.value_size, channels = 2 * r.key_heads * r.key_size + values;
+  const int column = head * r.value_size + first_column + own;
+  const bool exists = first_column + own < r.value_size;
+  float* const stored = row.state + sequences.state_size - (values - column) * r.key_size + lane;
+  const auto is_stored = [&](int i) { return exists && i * kColumnLanes + lane < r.key_size; };
+
+  float s[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) s[i] = is_stored(i) && !row.is_new ? stored[i * kColumnLanes] : 0;
+
+  Token<kSize>* const tokens = Shared<Token<kSize>>();
+  for (int64_t first = row.first; first < row.end; first += kRunTokens) {
+    const int count = min(int(row.end - first), kRunTokens);
+    __syncthreads();  // the last run is used up
+    for (int i = threadIdx.x / kWarp; i < count; i += kThreads / kWarp) {
+      const int64_t t = first + i;
+      tokens[i].Read(mixed + t * channels, gates + 2 * t * r.heads, r, head, first_column);
+    }
+    __syncthreads();
+
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const Token<kSize>& token = tokens[i];
+      const auto channel = [&](const float* all, int j) {
+        return Load<4>(all + j / 4 * 32 + 4 * lane).values[j % 4];
+      };
+      const auto times_s = [&](const float* all) {
+        float sums[4] = {};
+#pragma unroll
+        for (int j = 0; j < kEach; ++j) sums[j % 4] += s[j] * channel(all, j);
+        return WarpReduce<kColumnLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum());
+      };
+      const float error = token.beta * (token.v[own] - token.decay * times_s(token.k));
+#pragma unroll
+      for (int j = 0; j < kEach; ++j) s[j] = token.decay * s[j] + error * channel(token.k, j);
+      const float result = times_s(token.q);
+      if (exists && lane == 0) out[(first + i) * values + column] = result;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (is_stored(i)) stored[i * kColumnLanes] = s[i];
+  }
 }
 
 Sequences ToSequences(Array states, Array row_starts, Array positions, Array slots) {
@@ -111,7 +171,8 @@ Sequences ToSequences(Array states, Array row_starts, Array positions, Array slo
 void Convolve(Array out, Array qkv, Array states, Array row_starts, Array positions, Array slots,
               Array taps) {
   const int channels = qkv.shape[1];
-  Launch(ConvolveKernel, dim3(slots.shape[0], CeilDiv(channels, kThreads)), kThreads, 0,
+  const int runs = CeilDiv(out.shape[0], slots.shape[0] * kRunTokens);  // of an average row
+  Launch(ConvolveKernel, dim3(slots.shape[0], CeilDiv(channels, kThreads), runs), kThreads, 0,
          Data<float>(out), Data<float>(qkv), ToSequences(states, row_starts, positions, slots),
          Data<float>(taps), taps.shape[0], channels);
 }
@@ -119,13 +180,16 @@ void Convolve(Array out, Array qkv, Array states, Array row_starts, Array positi
 void DeltaRule(Array out, Array mixed, Array gates, Array states, Array row_starts, Array positions,
                Array slots, Array rates, Array biases, int key_heads, int key_size, int group,
                int first) {
-  Require(key_size <= kMostKeySize, "a recurrent layer's keys have at most 256 channels");
+  Require(key_size <= 256, "a recurrent layer's keys have at most 256 channels");
   const int heads = rates.shape[0], values = out.shape[1];
   const Rule rule{key_heads,          key_size,           heads, values / heads, group, first,
                   Data<float>(rates), Data<float>(biases)};
-  Launch(DeltaKernel, dim3(slots.shape[0], CeilDiv(values, kThreads / kWarp)), kThreads, 0,
-         Data<float>(out), Data<float>(mixed), Data<float>(gates),
-         ToSequences(states, row_starts, positions, slots), rule);
+  const bool narrow = key_size <= 128;
+  Launch(narrow ? DeltaKernel<128> : DeltaKernel<256>,
+         dim3(slots.shape[0], heads, CeilDiv(rule.value_size, kColumns)), kThreads,
+         kRunTokens * (narrow ? sizeof(Token<128>) : sizeof(Token<256>)), Data<float>(out),
+         Data<float>(mixed), Data<float>(gates), ToSequences(states, row_starts, positions, slots),
+         rule);
 }
 
 }  // namespace ftops::cuda

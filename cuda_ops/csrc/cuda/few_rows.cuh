@@ -1,7 +1,7 @@
 // What the linear kernels of a decode step share. Their cost is the reading of the weights.
 //
-// A block takes kRows weight rows and kTiles tiles of 8 tokens, and its warps divide the inputs.
-// Lane 4g + t multiplies rows g, g + 8, g + 16 and g + 24 with token g of each tile.
+// A block takes a panel of kRows weight rows and kTiles tiles of 8 tokens, and its warps divide the
+// inputs. Lane 4g + t multiplies rows g, g + 8, g + 16 and g + 24 with token g of each tile.
 //
 // With a stack of experts, a block looks its tokens and its matrix up in a list that was made on
 // the device. So one captured launch serves any routing.
@@ -26,7 +26,9 @@ struct Results {
   const int *tiles, *pairs;
   int tile_count, matrix_rows, uses;
 
-  __host__ __device__ int block_outputs() const { return epilogue.gated ? kRows / 2 : kRows; }
+  // A panel of a gated matrix has W's rows, and then as many of U's.
+  __host__ __device__ int panel_outputs() const { return epilogue.gated ? kRows / 2 : kRows; }
+  __host__ __device__ int panels() const { return CeilDiv(epilogue.outputs, panel_outputs()); }
 
   template <class T>
   __device__ __forceinline__ void Put(float sum, float up, int64_t row, int output,
@@ -55,13 +57,14 @@ Results ResultsFor(Array out, Array x, const Finish& finish, const Tiles& tiles)
 }
 
 // Blocks that share weights are neighbours in the grid, so all but one find them in L2.
-inline dim3 FewRowsGrid(const Results& results, int block_tokens) {
+inline dim3 GridFor(const Results& results, int block_tokens, int block_panels = 1) {
   return dim3(results.tiles ? results.tile_count : CeilDiv(results.tokens, block_tokens),
-              CeilDiv(results.epilogue.outputs, results.block_outputs()));
+              CeilDiv(results.panels(), block_panels));
 }
 
+// Of shared memory, for each warp's sums.
 template <int kTiles>
-constexpr size_t kShareBytes = kWarps * 8 * kTiles * kSumPitch * sizeof(float);
+constexpr size_t kSumBytes = 8 * kTiles * kSumPitch * sizeof(float);
 
 // A block's work. Rows and tokens past the end repeat the last one, and are never stored.
 struct Work {
@@ -75,10 +78,15 @@ struct Work {
     }
   }
 
-  __device__ __forceinline__ int WeightRow(int i) const {
-    const int outputs = results.epilogue.outputs, width = results.block_outputs();
-    const int output = min(int(blockIdx.y) * width + i % width, outputs - 1);
+  __device__ __forceinline__ int WeightRow(int panel, int i) const {
+    const int outputs = results.epilogue.outputs, width = results.panel_outputs();
+    const int output = min(panel * width + i % width, outputs - 1);
     return matrix * results.matrix_rows + i / width * outputs + output;
+  }
+
+  // Its number among the panels of all matrices.
+  __device__ __forceinline__ int StackPanel(int panel) const {
+    return matrix * results.panels() + min(panel, results.panels() - 1);
   }
 
   __device__ __forceinline__ int64_t ResultRow(int token) const {
@@ -94,7 +102,7 @@ struct Work {
   int matrix, first, tokens;
 };
 
-// Adds up the warps' sums in the first kShareBytes of shared memory, and stores the results.
+// Adds up the warps' sums at the start of shared memory, and stores the results.
 // `scales` has one for each weight row, or is null.
 template <class T, int kTiles>
 __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], const float* scales,
@@ -103,10 +111,11 @@ __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], c
   const Results& results = work.results;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const Epilogue& epilogue = results.epilogue;
-  const int outputs = epilogue.outputs, width = results.block_outputs();
+  const int outputs = epilogue.outputs, width = results.panel_outputs();
   const int first_output = blockIdx.y * width;
 
-  float* shares = Shared<float>();  // [kWarps, kTokens, kSumPitch]
+  const int warps = blockDim.x / kWarp;
+  float* shares = Shared<float>();  // [warps, kTokens, kSumPitch]
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -122,12 +131,12 @@ __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], c
 
   const int row = threadIdx.x % kWarp, output = first_output + row;
   if (row >= width || output >= outputs) return;
-  for (int token = warp; token < work.tokens; token += kWarps) {
+  for (int token = warp; token < work.tokens; token += warps) {
     const auto total = [&](int i) {
       float sum = 0;
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += shares[(w * kTokens + token) * kSumPitch + i];
-      return scales ? sum * scales[work.WeightRow(i)] : sum;
+#pragma unroll 8
+      for (int w = 0; w < warps; ++w) sum += shares[(w * kTokens + token) * kSumPitch + i];
+      return scales ? sum * scales[work.WeightRow(blockIdx.y, i)] : sum;
     };
     const float up = epilogue.gated ? total(width + row) : 0.0f;
     results.Put<T>(total(row), up, work.ResultRow(token), output, work.matrix);

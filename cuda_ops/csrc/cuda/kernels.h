@@ -21,11 +21,15 @@ struct Array {
 };
 
 // A quantised matrix, as codes.cuh lays it out. Python passes it as a tuple in this order.
-struct Planes {
-  Array codes;  // [rows, slabs, 4 * bits]
-  Array scales, minimums, factors, offsets, table;
-  int zero, group, block;
+struct Panels {
+  Array codes;    // [panels, slabs, bits, 128] words
+  Array headers;  // [panels, pairs of slabs, bytes]
+  Array table;
+  int minimums, factors, offsets;  // where each starts in a header, or 0 if there are none
+  int scale_type, zero, group, block;
   bool is_float, nibbles;
+  int outputs;  // of one matrix of a stack
+  bool gated;
 };
 
 // ftops.cuda_matrix.Epilogue: what turns a product's sums into results.
@@ -67,12 +71,19 @@ void FinishLinear(Array out, Array sums, Finish finish);
 void Dequantize(Array out, Array weights, Array scales);
 
 // tiled.cu
-void TiledLinear(Array out, Array x, Array weights, Array scales, Finish finish, int side);
+void TiledLinear(Array out, Array x, Array weights, Array scales, Finish finish, Tiles tiles,
+                 int block_tokens);
 
 // quantised.cu
-void QuantisedLinear(Array out, Array x, Planes planes, Finish finish, Tiles tiles,
+void QuantisedLinear(Array out, Array x, Panels panels, Finish finish, Tiles tiles,
                      int block_tokens);
-void Expand(Array out, Array ids, Planes planes);
+
+// quantised_tiled.cu
+void QuantisedTiledLinear(Array out, Array x, Panels panels, Finish finish, Tiles tiles,
+                          int block_tokens);
+
+// expand.cu
+void Expand(Array out, Array ids, Panels panels);
 
 // experts.cu
 void Route(Array experts, Array weights, Array logits, int active, bool sigmoid, bool renormalise,

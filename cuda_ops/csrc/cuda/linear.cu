@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
   const T* x_rows[kTiles];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    weight_rows[i] = weights + int64_t{work.WeightRow(8 * i + g)} * inputs;
+    weight_rows[i] = weights + int64_t{work.WeightRow(blockIdx.y, 8 * i + g)} * inputs;
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) x_rows[i] = x + work.InputRow(8 * i + g) * inputs;
 
@@ -77,9 +77,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
 
 template <class T, class W, int kTiles, int kDepth>
 void LaunchFewRows(const Results& results, Array x, Array weights, Array scales) {
-  Launch(FewRowsKernel<T, W, kTiles, kDepth>, FewRowsGrid(results, 8 * kTiles), kWarps * kWarp,
-         kShareBytes<kTiles>, results, Data<T>(x, 16), Data<W>(weights, 16), Data<float>(scales),
-         x.shape[1]);
+  Launch(FewRowsKernel<T, W, kTiles, kDepth>, GridFor(results, 8 * kTiles), kWarps * kWarp,
+         kWarps * kSumBytes<kTiles>, results, Data<T>(x, 16), Data<W>(weights, 16),
+         Data<float>(scales), x.shape[1]);
 }
 
 // For a stack, with no tensor cores: in float32, or where the kernels that use them are wrong.
@@ -90,17 +90,17 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                      int inputs) {
   const Work work(results, 0);
   const Epilogue& epilogue = results.epilogue;
-  const int lane = threadIdx.x % kWarp, width = results.block_outputs();
+  const int lane = threadIdx.x % kWarp, width = results.panel_outputs();
   for (int i = threadIdx.x / kWarp; i < width * work.tokens; i += kWarps) {
     const int token = i / width, output = blockIdx.y * width + i % width;
     if (output >= epilogue.outputs) continue;
     const auto dot = [&](int row) {
       const T* a = x + work.InputRow(token) * inputs;
-      const W* b = weights + int64_t{work.WeightRow(row)} * inputs;
+      const W* b = weights + int64_t{work.WeightRow(blockIdx.y, row)} * inputs;
       float sum = 0;
 #pragma unroll 4
       for (int k = lane; k < inputs; k += kWarp) sum += float(a[k]) * float(b[k]);
-      return WarpReduce(sum, Sum()) * (scales ? scales[work.WeightRow(row)] : 1.0f);
+      return WarpReduce(sum, Sum()) * (scales ? scales[work.WeightRow(blockIdx.y, row)] : 1.0f);
     };
     const float sum = dot(i % width), up = epilogue.gated ? dot(width + i % width) : 0.0f;
     if (lane == 0) results.Put<T>(sum, up, work.ResultRow(token), output, work.matrix);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 template <class T, class W>
 void LaunchPlainStack(const Results& results, Array x, Array weights, Array scales) {
-  Launch(PlainStackKernel<T, W>, FewRowsGrid(results, 0), kWarps * kWarp, 0, results, Data<T>(x),
+  Launch(PlainStackKernel<T, W>, GridFor(results, 0), kWarps * kWarp, 0, results, Data<T>(x),
          Data<W>(weights), Data<float>(scales), x.shape[1]);
 }
 
