@@ -211,6 +211,7 @@ _add(scenarios.delta_rule, steps=[(4,), (0,)], width=1)
 _add(scenarios.delta_rule, steps=[(2, 1), (150, 33), (1, 1)], value_size=40)  # several runs
 _add(scenarios.experts, tokens=2, count=1024, active=9, hidden=8, size=8, groups=(8, 3))
 
+_KINDS_OF_CODE = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "MXFP4", "fp8"
 for name in (*FORMATS, *ROUNDED):
     # A row of GGUF is whole blocks. The others may end anywhere.
     block = BLOCK_TYPES[name].scheme.block if name in BLOCK_TYPES else 1
@@ -224,7 +225,7 @@ for name in (*FORMATS, *ROUNDED):
             (quick, 1, 40, short),
             (quick, 9, 17, short),
             (False, 2, 67, long),
-            (quick and name == "Q4_K", 70, 35, short),
+            (quick and name in _KINDS_OF_CODE, 70, 35, short),
         ):
             _add(
                 scenarios.linear_quantised,

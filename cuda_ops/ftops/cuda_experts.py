@@ -1,4 +1,4 @@
-"""A stack of matrices on a GPU. It is one tall matrix, which the few-row kernels read in tiles."""
+"""A stack of matrices on a GPU. It is one tall matrix, which the kernels read in tiles."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace

@@ -17,8 +17,6 @@ from ftops.tuning import Problem, Variant
 
 CUBLAS = Variant("cublas")
 
-# A launch shape is the tokens of a block. Each block of a few-row kernel reads all of its tokens'
-# x, which soon rivals the reading of the weights. But cuBLAS needs narrow weights expanded first.
 _MOST_FEW_ROWS = 32
 
 
@@ -28,6 +26,8 @@ def variant_for(piece: Piece, tokens: int) -> Variant:
     return Variant(f"quantised_{kernel}" if isinstance(piece, QuantisedPiece) else kernel, tokens)
 
 
+# A launch shape is the tokens of a block. Each block of a few-row kernel reads all of its tokens'
+# x, which soon rivals the reading of the weights. But cuBLAS needs narrow weights expanded first.
 _FEW_8, _FEW_16, _FEW_32 = (Variant("few_rows", tokens) for tokens in (8, 16, 32))
 _CODES_8, _CODES_32 = (Variant("quantised_few_rows", tokens) for tokens in (8, 32))
 _TILED_64, _TILED_128 = (Variant("tiled", tokens) for tokens in (64, 128))
@@ -51,9 +51,8 @@ _FOR_INT8 = {
 _FOR_CODES = {
     8: (_CODES_8, CUBLAS),
     16: (_CODES_32, _CODES_8, CUBLAS),
-    32: (_CODES_32, _CODES_64, CUBLAS),
-    64: (_CODES_64, _CODES_32, CUBLAS),
-    256: (_CODES_64, CUBLAS, _CODES_32),
+    64: (_CODES_32, _CODES_64, CUBLAS),
+    256: (CUBLAS, _CODES_64, _CODES_32),
     512: (CUBLAS, _CODES_64),
 }
 

@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from ftops.cases import CASES
 from ftops.cuda import CudaOps
+from ftops.matrix import Rows, dequantise
+from ftops.samples import random_quantised
 from ftops.scenarios import Inputs
 from tests.cuda.build import ROOT, sanitizer_environment
 
@@ -89,6 +92,15 @@ def test_int8_keeps_a_narrow_channel_that_carries_a_large_activation(card, token
     assert (actual - expected).norm() < 0.01 * expected.norm()
     rows = ops.embed(matrix, torch.arange(96, dtype=torch.int32))
     assert ((rows - weight).abs() < 0.03 * weight.std(0)).all()
+
+
+def test_small_fp8_weights_keep_their_precision_in_float16(card):
+    source = random_quantised("fp8", 32, 128)
+    source = replace(source, scales=source.scales.clip(3e-7, 3e-7))  # a subnormal of three bits
+    x = 100 * torch.randn(2, 128, generator=torch.Generator().manual_seed(0)).half()
+    ops, expected = CudaOps(0), x.float() @ dequantise(source).T
+    actual = ops.linear(x, ops.pack([Rows(source)], torch.float16), torch.float32)
+    assert (actual - expected).norm() < 0.002 * expected.norm()
 
 
 def test_a_tensor_that_a_kernel_would_misread_is_refused(card):

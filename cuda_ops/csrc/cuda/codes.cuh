@@ -34,7 +34,7 @@ struct Quantised {
   const uint4 *codes, *headers;
   const int8_t* table;
   int slabs, header_pieces;
-  int minimums, factors, offsets;
+  int minimums, factors, offsets;  // the byte of a header at which each starts, or 0 for none
   ScaleType scale_type;
   int zero;
   int group_shift, block_shift;  // from an input to its group, and to its block
@@ -128,6 +128,10 @@ struct Share {
 template <class T, int kBits, Values kValues>
 class Decoder {
  public:
+  // What its results must be multiplied by. It keeps the steps of FP8 clear of float16's
+  // subnormals.
+  static constexpr float kUnit = kValues == Values::kFloat8 && std::is_same_v<T, Half> ? 0x1p8f : 1;
+
   __device__ Decoder(const Quantised& matrix, int zero)
       : one_(RoundPair<T>(1, 1)), bias_(Both(kTwoSteps ? 128 - zero : -kMagic - zero)) {
     if constexpr (kValues == Values::kTable) {
@@ -151,10 +155,9 @@ class Decoder {
       return __byte_perm(firsts, seconds, pair % 2 ? 0x7632 : 0x5410);
     } else if constexpr (kValues == Values::kFloat8) {
       // E4M3's fields move into T's, whose exponent has a larger bias.
-      const uint32_t codes = share.Codes(pair), magnitudes = (codes & 0x007f007f)
-                                                             << (kIsHalf ? 7 : 4);
-      return FmaPair<T>(magnitudes | (codes & 0x00800080) << 8, Both(kIsHalf ? 0x1p8f : 0x1p120f),
-                        0);
+      const uint32_t codes = share.Codes(pair), signs = (codes & 0x00800080) << 8;
+      const uint32_t moved = signs | (codes & 0x007f007f) << (kIsHalf ? 7 : 4);
+      return kIsHalf ? moved : FmaPair<T>(moved, Both(0x1p120f), 0);
     } else if constexpr (kTwoSteps) {
       // 128 plus the low seven bits, less 128 or 256 by the eighth, is the code less 128.
       const uint32_t codes = share.Codes(pair);

@@ -11,7 +11,8 @@
 namespace ftops::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kPageTokens = 16;  // ftcluster.spec.BLOCK_TOKENS
+constexpr int kPageTokens = 16;              // ftcluster.spec.BLOCK_TOKENS
+constexpr int kMostSharedBytes = 99 * 1024;  // for a block, on 8.6, 8.9 and 12.0
 
 __host__ __device__ constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 
@@ -65,9 +66,11 @@ void DispatchFloat(Type type, Function function) {
 template <class... Parameters, class... Arguments>
 void Launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes,
             Arguments... arguments) {
-  if (shared_bytes > 48 * 1024) {  // a kernel gets more than this only by asking
+  // A kernel gets more than this only by asking. It asks for the same each time, so as never to
+  // lower the limit under a launch that a graph holds.
+  if (shared_bytes > 48 * 1024) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(shared_bytes)));
+                               kMostSharedBytes));
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = grid;
@@ -75,6 +78,13 @@ void Launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared
   config.dynamicSmemBytes = shared_bytes;
   config.stream = current_stream;
   Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+inline int Multiprocessors() {
+  int device, count;
+  Check(cudaGetDevice(&device));
+  Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
 }
 
 // The size of a block, in whole warps, that has a thread for each item if it can.

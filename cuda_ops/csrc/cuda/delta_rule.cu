@@ -171,7 +171,8 @@ Sequences ToSequences(Array states, Array row_starts, Array positions, Array slo
 void Convolve(Array out, Array qkv, Array states, Array row_starts, Array positions, Array slots,
               Array taps) {
   const int channels = qkv.shape[1];
-  const int runs = CeilDiv(out.shape[0], slots.shape[0] * kRunTokens);  // of an average row
+  const int longest = out.shape[0] - slots.shape[0] + 1;  // if each other row has one token
+  const int runs = std::clamp(CeilDiv(longest, kRunTokens), 1, 16);
   Launch(ConvolveKernel, dim3(slots.shape[0], CeilDiv(channels, kThreads), runs), kThreads, 0,
          Data<float>(out), Data<float>(qkv), ToSequences(states, row_starts, positions, slots),
          Data<float>(taps), taps.shape[0], channels);

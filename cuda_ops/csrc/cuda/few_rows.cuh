@@ -1,7 +1,8 @@
-// What the linear kernels of a decode step share. Their cost is the reading of the weights.
+// What our linear kernels share. For a few tokens, their cost is the reading of the weights.
 //
-// A block takes a panel of kRows weight rows and kTiles tiles of 8 tokens, and its warps divide the
-// inputs. Lane 4g + t multiplies rows g, g + 8, g + 16 and g + 24 with token g of each tile.
+// A block then takes a panel of kRows weight rows and kTiles tiles of 8 tokens, and its warps
+// divide the inputs. Lane 4g + t multiplies rows g, g + 8, g + 16 and g + 24 with token g of each
+// tile.
 //
 // With a stack of experts, a block looks its tokens and its matrix up in a list that was made on
 // the device. So one captured launch serves any routing.
@@ -56,10 +57,12 @@ Results ResultsFor(Array out, Array x, const Finish& finish, const Tiles& tiles)
           out.shape[0] / x.shape[0]};
 }
 
-// Blocks that share weights are neighbours in the grid, so all but one find them in L2.
+// Blocks that share weights are neighbours in the grid, so all but one find them in L2. In a stack,
+// few do, and all of x may not fit there. So its neighbours are those that share tokens.
 inline dim3 GridFor(const Results& results, int block_tokens, int block_panels = 1) {
-  return dim3(results.tiles ? results.tile_count : CeilDiv(results.tokens, block_tokens),
-              CeilDiv(results.panels(), block_panels));
+  const int bands = CeilDiv(results.panels(), block_panels);
+  return results.tiles ? dim3(bands, results.tile_count)
+                       : dim3(CeilDiv(results.tokens, block_tokens), bands);
 }
 
 // Of shared memory, for each warp's sums.
@@ -70,10 +73,10 @@ constexpr size_t kSumBytes = 8 * kTiles * kSumPitch * sizeof(float);
 struct Work {
   __device__ __forceinline__ Work(const Results& all, int block_tokens) : results(all) {
     if (results.tiles) {
-      const int* tile = results.tiles + 3 * blockIdx.x;
-      matrix = tile[0], first = tile[1], tokens = tile[2];
+      const int* tile = results.tiles + 3 * blockIdx.y;
+      band = blockIdx.x, matrix = tile[0], first = tile[1], tokens = tile[2];
     } else {
-      matrix = 0, first = blockIdx.x * block_tokens;
+      band = blockIdx.y, matrix = 0, first = blockIdx.x * block_tokens;
       tokens = min(block_tokens, results.tokens - first);
     }
   }
@@ -99,6 +102,7 @@ struct Work {
   }
 
   const Results& results;
+  int band;  // the number of its panel, or of its run of panels
   int matrix, first, tokens;
 };
 
@@ -112,7 +116,7 @@ __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], c
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const Epilogue& epilogue = results.epilogue;
   const int outputs = epilogue.outputs, width = results.panel_outputs();
-  const int first_output = blockIdx.y * width;
+  const int first_output = work.band * width;
 
   const int warps = blockDim.x / kWarp;
   float* shares = Shared<float>();  // [warps, kTokens, kSumPitch]
@@ -136,7 +140,7 @@ __device__ __forceinline__ void FinishBlock(const float (&sums)[2][kTiles][4], c
       float sum = 0;
 #pragma unroll 8
       for (int w = 0; w < warps; ++w) sum += shares[(w * kTokens + token) * kSumPitch + i];
-      return scales ? sum * scales[work.WeightRow(blockIdx.y, i)] : sum;
+      return scales ? sum * scales[work.WeightRow(work.band, i)] : sum;
     };
     const float up = epilogue.gated ? total(width + row) : 0.0f;
     results.Put<T>(total(row), up, work.ResultRow(token), output, work.matrix);

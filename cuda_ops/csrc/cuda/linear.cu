@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kTiles > 2 ? 1 : 2)
   const T* x_rows[kTiles];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    weight_rows[i] = weights + int64_t{work.WeightRow(blockIdx.y, 8 * i + g)} * inputs;
+    weight_rows[i] = weights + int64_t{work.WeightRow(work.band, 8 * i + g)} * inputs;
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) x_rows[i] = x + work.InputRow(8 * i + g) * inputs;
 
@@ -92,15 +92,15 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const Epilogue& epilogue = results.epilogue;
   const int lane = threadIdx.x % kWarp, width = results.panel_outputs();
   for (int i = threadIdx.x / kWarp; i < width * work.tokens; i += kWarps) {
-    const int token = i / width, output = blockIdx.y * width + i % width;
+    const int token = i / width, output = work.band * width + i % width;
     if (output >= epilogue.outputs) continue;
     const auto dot = [&](int row) {
       const T* a = x + work.InputRow(token) * inputs;
-      const W* b = weights + int64_t{work.WeightRow(blockIdx.y, row)} * inputs;
+      const W* b = weights + int64_t{work.WeightRow(work.band, row)} * inputs;
       float sum = 0;
 #pragma unroll 4
       for (int k = lane; k < inputs; k += kWarp) sum += float(a[k]) * float(b[k]);
-      return WarpReduce(sum, Sum()) * (scales ? scales[work.WeightRow(blockIdx.y, row)] : 1.0f);
+      return WarpReduce(sum, Sum()) * (scales ? scales[work.WeightRow(work.band, row)] : 1.0f);
     };
     const float sum = dot(i % width), up = epilogue.gated ? dot(width + i % width) : 0.0f;
     if (lane == 0) results.Put<T>(sum, up, work.ResultRow(token), output, work.matrix);

@@ -5,10 +5,6 @@
 namespace ftops::cuda {
 namespace {
 
-constexpr size_t kMostSharedBytes = 99 * 1024;  // for a block, on 8.6, 8.9 and 12.0
-
-// A grid of fewer blocks than this gives a multiprocessor only one, which then needs more warps.
-constexpr int kFewBlocks = 256;
 template <int kTiles>
 constexpr int kMostWarps = kTiles == 1 ? 2 * kWarps : kWarps;
 
@@ -22,7 +18,7 @@ __global__ void __launch_bounds__(kMostWarps<kTiles>* kWarp, 1)
   const Work work(results, 8 * kTiles);
   if (work.tokens == 0) return;
 
-  SlabReader<T, Codes> reader(matrix, work, blockIdx.y);
+  SlabReader<T, Codes> reader(matrix, work, work.band);
   const int pieces = reader.StagePieces(matrix);
   uint4* const stages = Shared<uint4>() + 2 * warp * pieces;
 #pragma unroll
@@ -75,7 +71,8 @@ void LaunchFewRows(const Results& results, const T* x, const Quantised& matrix) 
   const dim3 grid = GridFor(results, 8 * kTiles);
   const size_t warp_bytes =
       std::max(2 * SlabReader<T, C>::StagePieces(matrix) * sizeof(uint4), kSumBytes<kTiles>);
-  const int wanted = grid.x * grid.y < kFewBlocks ? kMostWarps<kTiles> : kWarps;
+  // A block that has a multiprocessor to itself needs more warps to keep it busy.
+  const int wanted = int(grid.x * grid.y) <= Multiprocessors() ? kMostWarps<kTiles> : kWarps;
   const int warps = std::min({wanted, matrix.slabs, int(kMostSharedBytes / warp_bytes)});
   Launch(QuantisedFewRowsKernel<T, C, kTiles>, grid, warps * kWarp, warps * warp_bytes, results, x,
          matrix);

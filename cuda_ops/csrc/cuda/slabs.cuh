@@ -44,6 +44,7 @@ class SlabReader {
   }
 
   // Moves a slab to the registers, once the warp's copies are in. The stage is then free.
+  // The slab must exist, so no tiling that rounds their number up can use this.
   __device__ __forceinline__ void Take(const uint4* stage, int slab) {
 #pragma unroll
     for (int i = 0; i < kBits; ++i) {
@@ -90,7 +91,7 @@ class SlabReader {
     matrix_.ReadLines(lines, header, threadIdx.x % kWarp / 4 * 4, k);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float step = lines[i].step;
+      const float step = lines[i].step * decode_.kUnit;
       const float shift = step * (Zero(matrix_) - matrix_.zero) - lines[i].depth;
       rounded[i] = {RoundPair<T>(step, step), RoundPair<T>(shift, shift)};
     }

@@ -60,7 +60,7 @@ __device__ __forceinline__ void StoreTotals(const float* totals, const float* sc
                                             const Work& work) {
   const Results& results = work.results;
   const int width = results.panel_outputs(), outputs = S::kPanels * width;
-  const int own = threadIdx.x % outputs, output = blockIdx.y * outputs + own;
+  const int own = threadIdx.x % outputs, output = work.band * outputs + own;
   if (output >= results.epilogue.outputs) return;
   const int row = own % width, up_row = results.epilogue.gated ? width + row : row;
   const auto scale_of = [&](int i) {
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   const Work work(results, S::kTokens);
   if (work.tokens == 0) return;
 
-  Reader reader(matrix, work, blockIdx.y * S::kPanels + warp % S::kPanels);
+  Reader reader(matrix, work, work.band * S::kPanels + warp % S::kPanels);
   uint4* const stage = Shared<uint4>() + S::kStagesAt + warp * Reader::StagePieces(matrix);
   int* const x_rows = reinterpret_cast<int*>(Shared<uint4>() + S::kRowsAt);
   if (threadIdx.x < S::kTokens) x_rows[threadIdx.x] = work.InputRow(threadIdx.x);

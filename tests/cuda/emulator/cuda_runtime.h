@@ -30,6 +30,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 using cudaStream_t = void*;
 using cudaError_t = const char*;  // the error's message
 constexpr cudaError_t cudaSuccess = nullptr;
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 struct cudaLaunchConfig_t {
@@ -62,6 +63,16 @@ void ExchangeLanes(void* const exchanges[32]);
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, cudaDeviceAttr, int) {
+  *multiprocessors = 4;  // so that the op cases have grids of more blocks, as well as of fewer
+  return cudaSuccess;
+}
 
 template <class... Parameters>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute, int bytes) {
