@@ -24,13 +24,33 @@ struct InTurns {
   int64_t pace;  // the bytes to fetch for each 64 that the tile multiplies
 };
 
-// A lone tile fetches all that it reads, kDistance bytes ahead.
-template <class Stored, int kDistance, void (*kHint)(const void*)>
+// These two fetch ahead for one who reads in order, and calls them for each line or pair of lines.
+
+template <int kDistance, void (*kHint)(const void*)>
+[[gnu::always_inline]] inline void FetchLine(const char* reading) {
+  kHint(reading + kDistance);
+}
+
+inline constexpr int kPairBytes = 2 * 64;
+
+// A Zen 3 core gets a sixth more from two streams of hints than from one, if each covers whole
+// pages. So the lines come from both halves of the next window of addresses at once.
+[[gnu::always_inline]] inline void FetchPair(const char* reading) {
+  constexpr uintptr_t kWindow = 16 << 10;
+  const auto at = reinterpret_cast<uintptr_t>(reading);
+  const uintptr_t window = at & -kWindow;
+  const uintptr_t ahead = (window + at) / 2 + kWindow;  // which moves at half the reader's pace
+  PrefetchNear(reinterpret_cast<const void*>(ahead));
+  PrefetchNear(reinterpret_cast<const void*>(ahead + kWindow / 2));
+}
+
+// A lone tile fetches all that it reads, kStride bytes at a time.
+template <class Stored, void (*kFetch)(const char*), int kStride = 64>
 struct Alone {
   void FetchWithUnit() {
     constexpr int kBytes = kUnitLines * kLineBytes<Stored>;
     const auto* from = static_cast<const char*>(reading);
-    Unroll<CeilDiv(kBytes, 64)>([&](int line) { kHint(from + kDistance + 64 * line); });
+    Unroll<CeilDiv(kBytes, kStride)>([&](int i) { kFetch(from + kStride * i); });
     reading = from + kBytes;
   }
 
@@ -55,10 +75,12 @@ void WithLoneFetch(F f) {
   if constexpr (kRows <= (kLanes == 16 ? 4 : 2)) {
     if (zen3_or_4) return f(std::type_identity<ByHardware>());
   }
+  if (kLanes == 8 && zen3_or_4)
+    return f(std::type_identity<Alone<Stored, FetchPair, kPairBytes>>());
   if (!zen3_or_4 && __builtin_cpu_is("amd"))
-    return f(std::type_identity<Alone<Stored, 8 << 10, PrefetchOnce>>());
+    return f(std::type_identity<Alone<Stored, FetchLine<8 << 10, PrefetchOnce>>>());
 #endif
-  f(std::type_identity<Alone<Stored, 96 << 10, Prefetch>>());
+  f(std::type_identity<Alone<Stored, FetchLine<96 << 10, Prefetch>>>());
 }
 
 }  // namespace ftops

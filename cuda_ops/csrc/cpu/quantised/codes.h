@@ -5,8 +5,8 @@
 // of 8, 4, 2 and 1 bits, whichever add up to the width. One vector of a plane of w bits holds those
 // bits of 8 / w consecutive plain vectors, so unpacking needs only shifts and masks.
 //
-// Six bits would take twice the instructions that way. So three of every four plain vectors lie
-// whole in the low bits of three packed ones, and the fourth is made from all three: see Fourth.
+// Five and six bits would take twice the instructions that way. So each packed vector has a whole
+// plain one in its low bits, and the remaining plain vectors are scattered over the bits above.
 #pragma once
 
 #include "quantised/layout.h"
@@ -34,11 +34,41 @@ template <int kBits, class F>
   });
 }
 
-inline constexpr uint32_t kSixBits = 0x3f3f3f3f;
+inline constexpr uint32_t kEachByte = 0x01010101;
 
-// Two bits come from the top of each vector. The lower bits are not masked off on the way, and the
-// top ones are packed so as to cancel them.
-inline BitVec Fourth(BitVec a, BitVec b, BitVec c) { return (a >> 2 ^ b >> 4 ^ c >> 6) & kSixBits; }
+// Some bits of a code, which lie `shift` places higher in a packed vector.
+struct Piece {
+  int vector, shift;
+  uint32_t bits;
+};
+
+// Of every eight plain vectors, these are the pieces of those from kBits on. A piece is not masked
+// before it is combined with the others: it is packed so as to cancel what comes along with them.
+template <int kBits>
+inline constexpr Piece kScattered[3][3] = {};
+template <>
+inline constexpr Piece kScattered<5>[3][3] = {{{0, 3, 0b11100}, {1, 6, 0b00011}},
+                                              {{2, 3, 0b11100}, {3, 6, 0b00011}},
+                                              {{4, 3, 0b11100}, {3, 4, 0b00010}, {1, 5, 0b00001}}};
+template <>
+inline constexpr Piece kScattered<6>[3][3] = {{{0, 2, 0b110000}, {1, 4, 0b1100}, {2, 6, 0b11}},
+                                              {{3, 2, 0b110000}, {4, 4, 0b1100}, {5, 6, 0b11}}};
+template <int kBits>
+inline constexpr bool kScatters = kScattered<kBits>[0][0].bits != 0;
+
+// Plain vector i of a unit whose codes are scattered.
+template <int kBits>
+[[gnu::always_inline]] inline BitVec Gather(const void* unit, int i) {
+  constexpr uint32_t kMask = kEachByte * ((1 << kBits) - 1);
+  const int first = i / 8 * kBits;
+  if (i % 8 < kBits) return LoadBits(unit, first + i % 8) & kMask;
+  BitVec codes = {};
+  Unroll<3>([&](int p) {
+    const Piece piece = kScattered<kBits>[i % 8 - kBits][p];
+    if (piece.bits) codes ^= LoadBits(unit, first + piece.vector) >> piece.shift;
+  });
+  return codes & kMask;
+}
 
 template <int kCodeBits, class PlainType, bool kHasTable = false>
 struct Integers {
@@ -54,15 +84,12 @@ struct Integers {
 
   // Plain vector i of a unit.
   BitVec Unpack(const char* unit, int i) const {
-    if constexpr (kBits == 6) {
-      const auto packed = [&](int j) { return LoadBits(unit, i / 4 * 3 + j); };
-      return i % 4 < 3 ? packed(i % 4) & kSixBits : Fourth(packed(0), packed(1), packed(2));
-    }
+    if constexpr (kScatters<kBits>) return Gather<kBits>(unit, i);
     BitVec codes = {};
     ForEachPlane<kBits>([&](int width, int first, int lowest) {
       const BitVec packed = LoadBits(unit, first + i * width / 8);
       const int shift = i * width % 8 - lowest;
-      const uint32_t mask = 0x01010101u * (((1 << width) - 1) << lowest);
+      const uint32_t mask = kEachByte * (((1 << width) - 1) << lowest);
       codes |= (shift < 0 ? packed << -shift : packed >> shift) & mask;
     });
     return kHasTable ? LookUp(table, codes) : codes;
@@ -92,21 +119,29 @@ void PackUnit(const uint8_t* codes, char* unit) {
   BitVec packed[kByteVecs * kBits / 8] = {};
   ForEachPlane<kBits>([&](int width, int first, int lowest) {
     for (int i = 0; i < kByteVecs; ++i) {
-      const uint32_t mask = 0x01010101u * ((1 << width) - 1);
+      const uint32_t mask = kEachByte * ((1 << width) - 1);
       packed[first + i * width / 8] |= (LoadBits(codes, i) >> lowest & mask) << i * width % 8;
     }
   });
   std::memcpy(unit, packed, sizeof packed);
 }
 
-template <>
-inline void PackUnit<6>(const uint8_t* codes, char* unit) {
-  for (int i = 0; i < kByteVecs / 4; ++i) {
-    const auto plain = [&](int j) { return LoadBits(codes, 4 * i + j); };
-    const BitVec tops = plain(3) ^ Fourth(plain(0), plain(1), plain(2));
-    for (int j = 0; j < 3; ++j)
-      StoreBits(unit, 3 * i + j, plain(j) | (tops << (2 * j + 2) & ~kSixBits));
-  }
+template <int kBits>
+  requires kScatters<kBits>
+void PackUnit(const uint8_t* codes, char* unit) {
+  BitVec packed[kByteVecs * kBits / 8];
+  Unroll<kByteVecs>([&](int i) {
+    BitVec* const own = packed + i / 8 * kBits;
+    if (i % 8 < kBits) {
+      own[i % 8] = LoadBits(codes, i);
+      return;
+    }
+    const BitVec wrong = LoadBits(codes, i) ^ Gather<kBits>(packed, i);
+    for (const Piece piece : kScattered<kBits>[i % 8 - kBits]) {
+      own[piece.vector] |= (wrong & kEachByte * piece.bits) << piece.shift;
+    }
+  });
+  std::memcpy(unit, packed, sizeof packed);
 }
 
 template <class Codes>

@@ -1,12 +1,14 @@
 // How a tile gets a span's codes, and fetches those that it will want next.
 #pragma once
 
+#include "fetch.h"
 #include "quantised/codes.h"
 
 namespace ftops::quantised {
 
-inline constexpr int kAheadBytes =
-    4096;  // how far ahead of their use a few tokens fetch the weights
+inline constexpr bool kFetchesInPairs = kLanes == 8;
+inline constexpr int kFetchBytes = kFetchesInPairs ? kPairBytes : 64;
+inline constexpr int kAheadBytes = 4096;  // of a line that is fetched singly, before its use
 // A Xeon's first cache can await too few lines to fill its path to memory, so the second helps.
 inline constexpr bool kFetchesAfar = kLanes == 16;
 
@@ -30,10 +32,10 @@ struct PackedReader {
     constexpr int kInputBytes = kTileColumns * sizeof(Plain);
     constexpr int kVecs = Product<Plain>::kDepth * kInputBytes / sizeof(Vec);
     const int unit = i / kUnit * kUnitBytes<Codes>;
-    constexpr int kLines = CeilDiv(kUnitBytes<Codes>, 64);
-    const auto line_at = [](int input) { return CeilDiv(input * kLines, kUnit) * 64; };
-    const int from = line_at(i % kUnit);
-    FetchAhead(unit + from, line_at(i % kUnit + Product<Plain>::kDepth) - from);
+    constexpr int kFetches = CeilDiv(kUnitBytes<Codes>, kFetchBytes);
+    const auto due_by = [](int input) { return CeilDiv(input * kFetches, kUnit) * kFetchBytes; };
+    const int from = due_by(i % kUnit);
+    FetchAhead(unit + from, due_by(i % kUnit + Product<Plain>::kDepth) - from);
     const int first = i % kUnit * kInputBytes / sizeof(Vec);
     BitVec values[kVecs];
     Unroll<kVecs>([&](int v) { values[v] = codes.Unpack(at + unit, first + v); });
@@ -48,9 +50,9 @@ struct PackedReader {
   }
 
   void FetchAhead(int first, int bytes) const {
-    for (int line = first; line < first + bytes; line += 64) {
-      if (kFetchesAfar) Prefetch(afar.at + line);
-      PrefetchNear(at + kAheadBytes + line);
+    for (int i = first; i < first + bytes; i += kFetchBytes) {
+      if (kFetchesAfar) Prefetch(afar.at + i);
+      kFetchesInPairs ? FetchPair(at + i) : PrefetchNear(at + kAheadBytes + i);
     }
   }
   void Skip(int bytes) {
